@@ -1,0 +1,1 @@
+"""Training data, benchmarks and their seeded splits."""

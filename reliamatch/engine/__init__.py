@@ -1,0 +1,1 @@
+"""The only optimizer loop. Every method trains through `trainer.Trainer`."""

@@ -1,0 +1,31 @@
+"""Errors that are meant for users: one clear line, with no traceback needed."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ReliaMatchError(Exception):
+    """Something the user can put right. The message says what."""
+
+
+class DataUnavailable(ReliaMatchError):
+    """A benchmark is not on disk and could not be downloaded."""
+
+
+class Diverged(ReliaMatchError):
+    """The training loss is no longer a finite number."""
+
+
+class TimeLimit(ReliaMatchError):
+    """The run saved a checkpoint and paused. The same call resumes it."""
+
+
+def check_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """Return `name` if it is known. Otherwise stop, and offer the nearest known name."""
+    names = list(known)
+    if name in names:
+        return name
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
+    advice = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    listing = f" Known: {', '.join(names)}." if 0 < len(names) <= 24 else ""
+    raise ReliaMatchError(f"Unknown {kind} {name!r}.{advice}{listing}")

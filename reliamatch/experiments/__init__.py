@@ -1,0 +1,1 @@
+"""Runs, their records, and the tables and figures drawn from them."""

@@ -1,0 +1,112 @@
+"""From names to settings: the budgets, and the two methods that this package is about."""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+from reliamatch import baselines
+from reliamatch.config import Settings
+from reliamatch.data.benchmarks import DATASETS
+from reliamatch.errors import ReliaMatchError, check_name
+from reliamatch.filters import Filter
+from reliamatch.identity import describe, is_library_code
+from reliamatch.method import Method
+
+# Changes to the paper's recipe, which `Settings` has as its defaults. docs/tuning.md shows how they were chosen.
+BUDGETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "short": {"images": 20_000_000, "first_round": 0.5, "last_round": 3},
+    "cpu": {
+        "backbone": "small_cnn",
+        "images": 1_000_000,
+        "batch_size": 128,
+        "rounds": 3,
+        "first_round": 1,
+        "last_round": 2,
+        "operations": 0,
+        "curve_points": 12,
+    },
+    "demo": {
+        "dataset": "digits",
+        "backbone": "tiny_cnn",
+        "images": 64_000,
+        "batch_size": 64,
+        "rounds": 5,
+        "first_round": 1,
+        "view": "weak",
+        "operations": 1,
+        "magnitude": 0.5,
+        "cutout": 0.25,
+        "curve_points": 20,
+    },
+}
+
+
+class ReliaMatch(Method):
+    """The paper's method. It is the loop itself, so there is nothing to add."""
+
+    id = "reliamatch"
+    title = "ReliaMatch"
+
+
+class ReliaMatchPlus(Method):
+    """Our variant: the same loop and loss under other settings."""
+
+    id = "reliamatch-plus"
+    title = "ReliaMatch-plus (ours)"
+
+    @classmethod
+    def configure(cls, base: Settings) -> Settings:
+        return base.replace(
+            restart=False,
+            permanent=False,
+            threshold="class-share",
+            first_share=0.3,
+            last_share=0.9,
+            labeled_share=0.25,
+            ema=0.02,
+            rounds=8,
+            first_round=1,
+            last_round=1,
+            pool_view="plain",
+        )
+
+
+def methods() -> dict[str, type[Method]]:
+    """Every method by id: ours, those in `baselines`, and any subclass of `Method` that the user has defined."""
+    for module in pkgutil.iter_modules(baselines.__path__):
+        importlib.import_module(f"{baselines.__name__}.{module.name}")
+    return dict(Method.registry)
+
+
+def method_class(name: str) -> type[Method]:
+    known = methods()
+    return known[check_name("method", name, known)]
+
+
+def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None = None, **changes: Any) -> Settings:
+    """The settings of a method at a budget on a data set. `changes` have the last word.
+
+    Any `dataset` name other than a benchmark's is refused, except "own" for a user's images.
+    """
+    values = dict(BUDGETS[check_name("budget", budget, BUDGETS)])
+    dataset = dataset or values.get("dataset", "cifar10")
+    if dataset != "own":
+        known = DATASETS[check_name("data set", dataset, DATASETS)]
+        values |= {"labels": known.labels, "flip": known.flip}
+    options = changes.pop("options", {})
+    base = Settings(**values | changes | {"method": method, "budget": budget, "dataset": dataset})
+    settings = method_class(method).configure(base).replace(**changes)
+    for name in options:
+        check_name(f"option of {method}", name, settings.options)
+    return settings.replace(options=settings.options | options)
+
+
+def with_own_code(settings: Settings, filters: Sequence[Filter] = ()) -> Settings:
+    """Make the user's own filters and method part of the run's identity."""
+    own = tuple(map(describe, filters))
+    if settings.custom_filters and not own:
+        raise ReliaMatchError(f"These settings need the filters {', '.join(settings.custom_filters)}: pass them too.")
+    method = method_class(settings.method)
+    return settings.replace(custom_filters=own, custom_method="" if is_library_code(method) else describe(method))
