@@ -49,4 +49,5 @@ class History:
             Round(**past | {"selection": past["selection"] and Selection(**past["selection"])})
             for past in tree["rounds"]
         ]
-        return cls(**tree | {"labeled": LabeledSet(**tree["labeled"]), "rounds": rounds})
+        rebuilt: dict[str, Any] = {"labeled": LabeledSet(**tree["labeled"]), "rounds": rounds}
+        return cls(**tree | rebuilt)

@@ -96,8 +96,8 @@ def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None
         known = DATASETS[check_name("data set", dataset, DATASETS)]
         values |= {"labels": known.labels, "flip": known.flip}
     options = changes.pop("options", {})
-    base = Settings(**values | changes | {"method": method, "budget": budget, "dataset": dataset})
-    settings = method_class(method).configure(base).replace(**changes)
+    values |= changes | {"method": method, "budget": budget, "dataset": dataset}
+    settings = method_class(method).configure(Settings(**values)).replace(**changes)
     for name in options:
         check_name(f"option of {method}", name, settings.options)
     return settings.replace(options=settings.options | options)

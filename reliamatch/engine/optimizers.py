@@ -25,7 +25,7 @@ class Optimizer:
         self.rate = torch.zeros((), device=runtime.device)
 
         by_rows: dict[int, list[Tensor]] = defaultdict(list)
-        rest = []
+        rest: list[Tensor] = []
         for parameter in parameters:
             inner = settings.optimizer == "muon" and parameter.ndim == 4 and parameter.shape[1] > 3
             (by_rows[len(parameter)] if inner else rest).append(parameter)

@@ -40,8 +40,8 @@ class Step:
         with torch.no_grad():
             self.loss_sum += loss
             if self.net.average is not None:
-                average = list(self.net.average.parameters())
-                change = torch._foreach_sub(list(self.net.model.parameters()), average)
+                average: list[Tensor] = list(self.net.average.parameters())
+                change = torch._foreach_sub(tuple(self.net.model.parameters()), average)
                 torch._foreach_mul_(change, ema_weight)
                 torch._foreach_add_(average, change)
 

@@ -1,0 +1,1 @@
+"""Speed measurements. They write CSV files under paper_results/ and assert nothing."""

@@ -1,0 +1,78 @@
+"""The fast path. These skip without a GPU."""
+
+import pytest
+import torch
+
+import reliamatch
+from reliamatch import Runtime, augment, recipe
+from reliamatch.engine.batches import LabeledSet
+from reliamatch.engine.trainer import Span, Trainer
+from reliamatch.errors import TimeLimit
+from reliamatch.recipes import method_class
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def started(data, settings, runtime):
+    trainer, labeled = Trainer(data, settings, method_class(settings.method), runtime), LabeledSet.of(data)
+    trainer.build(labeled)
+    steps = range(trainer.total_steps)
+    return trainer, trainer.train(labeled, Span(steps, steps), 4)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "muon", "adamw"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_replayed_step_moves_the_weights_as_the_eager_step_does(digits, optimizer, compiled):
+    rate = 1e-3 if optimizer == "adamw" else 0.05
+    settings = recipe("supervised", images=64 * 8, optimizer=optimizer, learning_rate=rate, muon_rate=0.1, ema=0.5)
+    moves = []
+    for fast in (False, True):
+        runtime = Runtime.detect(half_precision=False, compile=compiled and fast, graphs=fast)
+        trainer, blocks = started(digits.data, settings, runtime)
+        before = torch.cat([p.detach().flatten() for p in trainer.average.parameters()])
+        list(blocks)
+        moves.append(torch.cat([p.flatten() for p in trainer.average.parameters()]) - before)
+    assert trainer.take_step.graph is not None
+    assert trainer.take_step.compiled == compiled
+    assert (moves[1] - moves[0]).norm() < 0.05 * moves[0].norm()
+
+
+@pytest.mark.parametrize("method", reliamatch.methods())
+def test_every_method_is_replayed_and_never_waits_for_the_device(digits, method):
+    trainer, blocks = started(digits.data, recipe(method, operations=2), Runtime.detect(compile=False))
+    next(blocks)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        next(blocks)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.take_step.graph is not None
+    assert 0 < trainer.mean_loss() < float("inf")
+
+
+def test_one_graph_serves_every_round_and_learns(digits):
+    loop = reliamatch.Loop(digits.data, recipe())
+    graphs = {id(loop.trainer.take_step.graph) for _ in loop}
+    assert len(graphs) == 1
+    assert loop.trainer.take_step.compiled
+    assert len(loop.history.rounds) > 2
+    assert loop.finish().error(*digits.data.validation) < loop.history.rounds[0].validation_error
+
+
+def test_a_paused_run_resumes_and_its_model_reloads(digits, tmp_path):
+    settings, runtime = recipe("reliamatch-plus"), Runtime.detect(compile=False)
+    with pytest.raises(TimeLimit):
+        reliamatch.run(settings, tmp_path, data=digits, runtime=runtime, time_limit=0)
+    assert reliamatch.Loop(digits.data, settings, runtime=runtime).trainer.step == 0
+    record = reliamatch.run(settings, tmp_path, data=digits, runtime=runtime)
+    (saved,) = tmp_path.glob("demo/models/*")
+    assert reliamatch.load_model(saved).error(*digits.test) == record.test_error < 20
+
+
+@pytest.mark.parametrize("operation", augment.GEOMETRY + augment.COLOUR)
+def test_augmentation_is_the_same_on_the_gpu(operation):
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(30, 220, (16, 3, 32, 32), dtype=torch.uint8, generator=generator)
+    strengths = 2 * torch.rand(16, 1, 1, 1, generator=generator) - 1
+    difference = operation(images.cuda(), strengths.cuda()).cpu().int() - operation(images, strengths).int()
+    assert (difference.abs() > 1).float().mean() < 1e-3
