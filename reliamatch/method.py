@@ -77,6 +77,7 @@ class Method(nn.Module):
 
     id: ClassVar[str]
     title: ClassVar[str]
+    note: ClassVar[str] = ""  # a footnote for tables: where the figure that the paper quotes differs from its source
     views: ClassVar[tuple[View, ...]] = ()  # of each unlabeled image in a step
     refreshes = 0  # how many times in a run, evenly spaced, `refresh` is called
 
