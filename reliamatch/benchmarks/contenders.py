@@ -2,8 +2,11 @@
 
 import os
 import random
+import sys
+import tempfile
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -56,12 +59,6 @@ class PillowImages(Dataset):
         return self.finish(image), self.labels[index]
 
 
-def loader(images: Dataset, batch_size: int, workers: int, runtime: Runtime) -> Iterator[Any]:
-    sampler = RandomSampler(range(len(images)), num_samples=2**40)  # type: ignore[arg-type]
-    pinned = runtime.device.type == "cuda"
-    return iter(DataLoader(images, batch_size, sampler=sampler, num_workers=workers, pin_memory=pinned))
-
-
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -72,9 +69,49 @@ def dataloader(data: TrainingData, settings: Settings, runtime: Runtime) -> Iter
     optimizer = torch.optim.SGD(
         model.parameters(), settings.learning_rate, settings.momentum, weight_decay=settings.weight_decay, nesterov=True
     )
-    for images, labels in loader(PillowImages(data, settings), settings.batch_size, cores(), runtime):
+    dataset, pinned = PillowImages(data, settings), runtime.device.type == "cuda"
+    sampler = RandomSampler(dataset, num_samples=2**40)
+    for images, labels in DataLoader(
+        dataset, settings.batch_size, sampler=sampler, num_workers=cores(), pin_memory=pinned
+    ):
         optimizer.zero_grad()
         logits = model(images.to(runtime.device, non_blocking=True))
         F.cross_entropy(logits, labels.to(runtime.device, non_blocking=True)).backward()
         optimizer.step()
         yield len(images)
+
+
+def usb(root: Path, settings: Settings, runtime: Runtime) -> Iterator[int]:
+    """Microsoft's USB (`pip install semilearn`): its own FixMatch, WRN-28-2, loaders and hooks, in mixed precision."""
+    for logger in ("aim", "wandb"):  # it imports both tracking services even when, as here, neither is used
+        sys.modules.setdefault(logger, ModuleType(logger))
+    import semilearn
+
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "cifar10").symlink_to(root.resolve())
+        config = semilearn.get_config(
+            {
+                "algorithm": "fixmatch",
+                "net": "wrn_28_2",
+                "data_dir": scratch,
+                "save_dir": scratch,
+                "num_labels": settings.labels,
+                "batch_size": settings.batch_size,
+                "uratio": settings.unlabeled_batch // settings.batch_size,
+                "num_train_iter": 5000,
+                "num_workers": max(1, cores() // 2),  # it gives the unlabeled loader twice this many
+                "amp": True,
+                "gpu": runtime.device.index,
+                "distributed": False,
+            }
+        )
+        algorithm = semilearn.get_algorithm(config, semilearn.get_net_builder(config.net, False), None, None)
+    algorithm.model.to(runtime.device).train()
+    algorithm.num_eval_iter = algorithm.num_log_iter = 0  # time steps alone
+    algorithm.call_hook("before_run")
+    for labeled, unlabeled in zip(algorithm.loader_dict["train_lb"], algorithm.loader_dict["train_ulb"], strict=False):
+        algorithm.call_hook("before_train_step")
+        algorithm.out_dict, algorithm.log_dict = algorithm.train_step(**algorithm.process_batch(**labeled, **unlabeled))
+        algorithm.call_hook("after_train_step")
+        algorithm.it += 1
+        yield settings.batch_size + 2 * settings.unlabeled_batch
