@@ -22,6 +22,7 @@ class Fitted(NamedTuple):
 def fit(
     images: Any,
     labels: Any,
+    /,
     *,
     validation: tuple[Any, Any] | None = None,
     classes: Sequence[str] | None = None,
@@ -37,7 +38,8 @@ def fit(
     """Train on uint8 images whose labels are integers, with -1 for the unlabeled ones.
 
     Without `validation` (images, labels) the last round's model is returned. A mirror image can be of another class,
-    so flips are off until you pass `flip=True`. `changes` are fields of `Settings`.
+    so flips are off until you pass `flip=True`.
+    `changes` are fields of `Settings`, such as `images=`, the budget.
     """
     data = TrainingData.from_arrays(images, labels, validation, classes)
     if method == "all-labels" and len(data.pool_ids):

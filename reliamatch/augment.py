@@ -36,7 +36,7 @@ def shift_and_flip(images: Tensor, shift: float, flip: bool) -> Tensor:
     """A random crop of the reflected-out image, mirrored half of the time."""
 
     def shifted(side: int, positions: Tensor) -> Tensor:
-        reach = round(shift * side)
+        reach = min(round(shift * side), side - 1)
         positions = (positions + torch.randint(-reach, reach + 1, (len(images), 1, 1, 1), device=images.device)).abs()
         return torch.minimum(positions, 2 * (side - 1) - positions)
 

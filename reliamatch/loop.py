@@ -1,5 +1,6 @@
 """The method: train, select, transfer, repeat. With `filters`, this file is the whole of ReliaMatch."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -53,9 +54,9 @@ class Loop:
         """Train what is left, and return the model of the best round on validation data."""
         for _ in self:
             pass
-        model = Classifier(self.settings.backbone, self.trainer.model.shape, self.data.classes)
+        model = copy.deepcopy(self.trainer.model)
         model.load_state_dict(self.history.best_weights)
-        return model.place(self.trainer.runtime).eval()
+        return model.eval()
 
     def _round(self) -> Round:
         settings, trainer, history = self.settings, self.trainer, self.history

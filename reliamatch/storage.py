@@ -30,6 +30,12 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise ReliaMatchError(f"Could not write {path}: {error.strerror}. What was saved before is intact.") from error
 
 
+def remove(path: Path) -> None:
+    """Delete a file, and whatever a process that was killed while writing it left behind."""
+    for file in [path, *path.parent.glob(f".{path.name}.*.partial")]:
+        file.unlink(missing_ok=True)
+
+
 def check_format(path: Path, found: object, kind: str, version: int) -> None:
     """Stop unless a file's format stamp is `kind/version`."""
     if found != f"{kind}/{version}":

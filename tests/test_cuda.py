@@ -76,3 +76,13 @@ def test_augmentation_is_the_same_on_the_gpu(operation):
     strengths = 2 * torch.rand(16, 1, 1, 1, generator=generator) - 1
     difference = operation(images.cuda(), strengths.cuda()).cpu().int() - operation(images, strengths).int()
     assert (difference.abs() > 1).float().mean() < 1e-3
+
+
+def test_a_loss_that_waits_for_the_gpu_still_trains(digits, monkeypatch):
+    plain = reliamatch.Method.loss
+    monkeypatch.setattr(reliamatch.Method, "loss", lambda self, net, b: plain(self, net, b) * b.weight.mean().item())
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        model = reliamatch.Loop(
+            digits.data, recipe("supervised", images=6400), runtime=Runtime.detect(compile=False)
+        ).finish()
+    assert model.error(*digits.data.validation) < 40

@@ -75,7 +75,10 @@ def fingerprint(*tensors: Tensor, note: str = "") -> str:
 
 def as_images(array: Any) -> Tensor:
     """uint8 (N, C, H, W) from grey or RGB images with their channels first, last or absent; or feature vectors."""
-    images = array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(np.array(array, order="C"))
+    try:
+        images = array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(np.array(array, order="C"))
+    except (ValueError, TypeError) as error:
+        raise ReliaMatchError(f"Expected an array of images of one size: {error}") from error
     if images.ndim not in (2, 3, 4) or not images.numel():
         raise ReliaMatchError(f"Expected an array of images, but its shape is {tuple(images.shape)}.")
     if images.ndim == 2:

@@ -12,8 +12,6 @@ from reliamatch.engine.optimizers import Optimizer
 from reliamatch.method import Batch, Method, Network
 from reliamatch.runtime import Runtime
 
-WARM_UP_STEPS = 2
-
 
 class Step:
     """Built once and reused by every round, whose fresh weights are copied into the same tensors."""
@@ -51,16 +49,26 @@ class Step:
         if self.runtime.compile:
             self._compile()
         if self.runtime.graphs:
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                for _ in range(WARM_UP_STEPS):
-                    self._run(self.slots)
-            torch.cuda.current_stream().wait_stream(stream)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream):
+            self._record()
+
+    def _record(self) -> None:
+        stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self._run(self.slots)  # lets the libraries choose their algorithms and allocate their workspaces
+            try:  # a failed recording cannot be undone, so first rehearse with waiting forbidden
+                with warnings.catch_warnings(action="ignore"):
+                    torch.cuda.set_sync_debug_mode("error")
                 self._run(self.slots)
-            self.graph = graph
+            except RuntimeError:
+                warnings.warn("This step waits for the GPU, so it runs without a CUDA graph.", stacklevel=2)
+                return
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+                torch.cuda.synchronize()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=stream):
+            self._run(self.slots)
 
     def _compile(self) -> None:
         # Each network, batch shape and kind of pass is one entry, and past the limit torch would silently go eager.

@@ -25,7 +25,7 @@ from reliamatch.filters import Filter, Selection
 from reliamatch.loop import Loop
 from reliamatch.recipes import with_own_code
 from reliamatch.runtime import Runtime
-from reliamatch.storage import save_tree
+from reliamatch.storage import remove, save_tree
 from reliamatch.supervisor import Progress
 
 SPLIT_FORMAT = "reliamatch-split", 1
@@ -75,7 +75,7 @@ def run(
         record.shared_device = shared_device
         record.save(out)
         if loop.supervisor.checkpoint:
-            loop.supervisor.checkpoint.unlink(missing_ok=True)
+            remove(loop.supervisor.checkpoint)
         return record
 
 

@@ -1,0 +1,43 @@
+import pytest
+import timm
+import torch
+
+import reliamatch
+from reliamatch import Classifier, ReliaMatchError, backbones
+
+OWN = timm.list_models(module=backbones.__name__.split(".")[-1])
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_each_network_keeps_timms_contract(name):
+    model, x = timm.create_model(name, num_classes=7).eval(), torch.randn(2, 3, 32, 32)
+    features = model.forward_head(model.forward_features(x), pre_logits=True)
+    assert features.shape == (2, model.head_hidden_size)
+    assert model.get_classifier()(features).equal(model(x))
+    model.reset_classifier(3)
+    assert model(x).shape == (2, 3)
+
+
+@pytest.mark.parametrize(("name", "millions"), [("wrn28_2", 1.47), ("cnn13", 3.12)])
+def test_the_papers_networks_have_their_known_size(name, millions):
+    assert name in OWN
+    assert sum(p.numel() for p in timm.create_model(name).parameters()) / 1e6 == pytest.approx(millions, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["cnn13", "resnet10t", "test_vit"])
+def test_any_timm_model_trains_saves_and_reloads(name, tmp_path):
+    images = torch.randint(0, 256, (12, 32, 32, 3), dtype=torch.uint8)
+    labels = [0, 1, 0, 1] + [-1] * 8
+    model, _ = reliamatch.fit(
+        images.numpy(), labels, method="reliamatch-plus", backbone=name, images=16, batch_size=4, rounds=2, device="cpu"
+    )
+    model.save(tmp_path / "model")
+    reloaded = reliamatch.load_model(tmp_path / "model", reliamatch.Runtime.detect("cpu"))
+    assert reloaded.probabilities(images).equal(model.probabilities(images))
+
+
+def test_a_misspelt_or_unsuitable_backbone_is_named(digits):
+    with pytest.raises(ReliaMatchError, match="Did you mean 'wrn28_2'"):
+        Classifier("wrn28-2", (3, 32, 32), "ab")
+    with pytest.raises(ReliaMatchError, match=r"cnn13 cannot take inputs of shape \(1, 8, 8\)"):
+        reliamatch.Loop(digits.data, reliamatch.recipe(backbone="cnn13"))
