@@ -96,22 +96,25 @@ class Method(nn.Module):
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         """Eq. 13: cross-entropy on the labeled set, which includes the pseudo-labels admitted so far."""
-        x, y = batch.x, batch.y * batch.weight[:, None]
-        if self.settings.mixup:
-            x, y = mix(beta(self.settings.mixup, x), x, y)
+        x, y = mixup(self.settings.mixup, batch.x, batch.y * batch.weight[:, None])
         return F.cross_entropy(net(x), y)
 
     def refresh(self, embed: Embed, progress: float) -> None:
         """Work between steps that needs a pass over many images."""
 
 
-def beta(alpha: float, like: Tensor) -> Tensor:
-    """One draw from Beta(alpha, alpha), made on the device of `like`."""
-    concentration = like.new_full((), alpha)
+def beta(alpha: float, like: Tensor, count: int = 1) -> Tensor:
+    """Draws from Beta(alpha, alpha), made on the device of `like`."""
+    concentration = like.new_full((count,), alpha)
     return torch.distributions.Beta(concentration, concentration, validate_args=False).sample()
 
 
 def mix(share: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """mixup: `share` of each row, and the rest from one random partner."""
+    """`share` of each row, and the rest from one random partner. There is one share for all rows, or one for each."""
     partners = torch.rand(len(tensors[0]), device=share.device).argsort()
-    return [torch.lerp(tensor[partners], tensor, share) for tensor in tensors]
+    return [torch.lerp(tensor[partners], tensor, share.view(-1, *[1] * (tensor.ndim - 1))) for tensor in tensors]
+
+
+def mixup(alpha: float, *tensors: Tensor) -> list[Tensor]:
+    """Zhang et al.'s mixup, with one share for the whole batch. An alpha of 0 changes nothing."""
+    return mix(beta(alpha, tensors[0]), *tensors) if alpha else list(tensors)

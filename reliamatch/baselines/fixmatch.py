@@ -3,10 +3,10 @@
 Sohn et al., "FixMatch: Simplifying Semi-Supervised Learning with Consistency and Confidence", NeurIPS 2020.
 """
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reliamatch.baselines.common import together
 from reliamatch.config import Settings
 from reliamatch.method import Batch, Method, Network
 
@@ -30,8 +30,11 @@ class FixMatch(Method):
         )
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
-        sizes = [len(images) for images in (batch.x, *batch.views)]
-        labeled, weak, strong = net(torch.cat([batch.x, *batch.views])).split(sizes)
+        labeled, weak, strong = together(net, batch.x, *batch.views)
         confidence, labels = weak.detach().softmax(dim=1).max(dim=1)
-        unlabeled = F.cross_entropy(strong, labels, reduction="none") * (confidence >= self.options["threshold"])
+        unlabeled = F.cross_entropy(strong, labels, reduction="none") * self.accepts(confidence, labels, batch.pool_ids)
         return F.cross_entropy(labeled, batch.y) + self.options["weight"] * unlabeled.mean()
+
+    def accepts(self, confidence: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
+        """Which pseudo-labels count."""
+        return confidence >= self.options["threshold"]
