@@ -25,7 +25,8 @@ def check_name(kind: str, name: str, known: Iterable[str]) -> str:
     names = list(known)
     if name in names:
         return name
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
-    advice = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    lowered = {option.lower(): option for option in names}
+    nearest = difflib.get_close_matches(str(name).lower(), lowered, n=1, cutoff=0)
+    advice = f" Did you mean {lowered[nearest[0]]!r}?" if nearest else ""
     listing = f" Known: {', '.join(names)}." if 0 < len(names) <= 24 else ""
     raise ReliaMatchError(f"Unknown {kind} {name!r}.{advice}{listing}")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from reliamatch.config import Settings
 from reliamatch.engine.batches import LabeledSet
 from reliamatch.engine.trainer import Span, Trainer
 from reliamatch.errors import TimeLimit
@@ -24,6 +25,11 @@ class Progress(NamedTuple):
     images: int
     total_images: int
     validation_error: float | None  # the latest one measured
+
+
+def first_round_path(folder: Path, settings: Settings, fingerprint: str) -> Path:
+    """Where runs that differ only in their filters find the first round that they share."""
+    return folder / f"{settings.without_filters().run_id(fingerprint)}.first-round.safetensors"
 
 
 class Supervisor:
@@ -45,7 +51,7 @@ class Supervisor:
         if folder is not None:
             settings, fingerprint = trainer.settings, trainer.data.fingerprint
             self.checkpoint = folder / f"{settings.run_id(fingerprint)}.safetensors"
-            self.first_round = folder / f"{settings.without_filters().run_id(fingerprint)}.first-round.safetensors"
+            self.first_round = first_round_path(folder, settings, fingerprint)
             if found := next((path for path in (self.checkpoint, self.first_round) if path.exists()), None):
                 saved = load_tree(found, *FORMAT)
                 trainer.load(saved["trainer"])

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from reliamatch.cli import experiments
 from reliamatch.errors import ReliaMatchError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -12,6 +13,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 @app.callback()
 def describe() -> None:
     """Semi-supervised image classification with ReliaMatch: reproduce the paper, or train on your own images."""
+
+
+for command in experiments.COMMANDS:
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,1 +1,4 @@
 """Runs, their records, and the tables and figures drawn from them."""
+
+# The paper's tables and figures, in order of priority.
+WHOLE_PAPER = ("table1", "table3", "table2", "curves", "cifar100", "figure5")

@@ -1,0 +1,83 @@
+"""Finished runs, found by their settings. Stale runs and tuning runs are never found."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import reliamatch
+from reliamatch.config import ALGORITHM_VERSION, Settings
+from reliamatch.experiments.records import Record, read_records
+from reliamatch.recipes import recipe
+
+CHECKOUT = Path(reliamatch.__file__).resolve().parents[1]
+SHIPPED = CHECKOUT / "paper_results"
+
+
+def key(settings: Settings) -> str:
+    """A run's identity without its data, so that a queue is listed and a table drawn with no data at hand."""
+    return settings.run_id("")
+
+
+def difference(settings: Settings, base: Settings) -> dict[str, Any]:
+    """The settings that differ from `base`. Each of a baseline's options counts by itself."""
+
+    def flat(values: Settings) -> dict[str, Any]:
+        options = {f"options.{name}": value for name, value in values.options.items()}
+        return values.model_dump(exclude={"options"}) | options
+
+    before = flat(base)
+    return {name: value for name, value in flat(settings).items() if value != before.get(name)}
+
+
+def changes_from_recipe(settings: Settings) -> dict[str, Any]:
+    """How a run differs from today's recipe for its method, budget, data set, label count, backbone and seed."""
+    same = settings.model_dump(include={"labels", "backbone", "seed"})
+    changes = difference(settings, recipe(settings.method, settings.budget, settings.dataset, **same))
+    changes.pop("custom_method", None)
+    return changes
+
+
+def spell(changes: dict[str, Any]) -> str:
+    """Changes as a user types them."""
+
+    def word(value: Any) -> str:
+        if isinstance(value, tuple):
+            return "+".join(value)
+        return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
+
+    return ", ".join(f"{name}={word(value)}" for name, value in changes.items())
+
+
+class Results:
+    """Of two records with the same settings, the first is kept."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._by_seed: dict[str, dict[int, Record]] = {}
+        for record in records:
+            if record.algorithm == ALGORITHM_VERSION and record.test_error is not None:
+                self._by_seed.setdefault(_any_seed(record.settings), {}).setdefault(record.settings.seed, record)
+
+    @classmethod
+    def read(cls, *folders: Path) -> Self:
+        return cls(record for folder in folders for record in read_records(folder))
+
+    def __iter__(self) -> Iterator[Record]:
+        return (record for seeds in self._by_seed.values() for record in seeds.values())
+
+    def of(self, settings: Settings) -> dict[int, Record]:
+        """The runs of these settings, by seed."""
+        return dict(sorted(self._by_seed.get(_any_seed(settings), {}).items()))
+
+    def find(self, settings: Settings) -> Record | None:
+        return self.of(settings).get(settings.seed)
+
+
+def _any_seed(settings: Settings) -> str:
+    return key(settings.model_copy(update={"seed": 0}))
+
+
+@cache
+def shipped() -> Results:
+    """The records that come with a checkout. An installed copy has none."""
+    return Results.read(SHIPPED)

@@ -1,0 +1,138 @@
+"""Trains one run at a time on one device, in this process or in a long-lived one that keeps its compiled code."""
+
+import multiprocessing
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Literal, NamedTuple
+
+import torch
+from filelock import FileLock, Timeout
+
+from reliamatch.config import Settings
+from reliamatch.errors import DataUnavailable, ReliaMatchError, TimeLimit
+from reliamatch.experiments.parameters import Parameters
+from reliamatch.experiments.results import key
+from reliamatch.experiments.run import benchmark_for, run
+from reliamatch.runtime import Runtime
+from reliamatch.supervisor import Progress, first_round_path
+
+
+class Outcome(NamedTuple):
+    state: Literal["done", "busy", "paused", "no data", "failed", "crashed"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where a worker trains, and until when."""
+
+    asked: Parameters
+    device: str
+    deadline: float  # on the wall clock, which processes share
+    shared: bool
+
+    def attempt(self, settings: Settings, on_progress: Callable[[Progress], None]) -> Outcome:
+        try:
+            return self._train(settings, on_progress)
+        except Timeout:
+            return Outcome("busy", "another worker has this run, or the first round that it shares")
+        except TimeLimit as pause:
+            return Outcome("paused", str(pause))
+        except ReliaMatchError as error:
+            return Outcome("no data" if isinstance(error, DataUnavailable) else "failed", str(error))
+        except Exception as error:  # one run's failure never stops the others
+            traceback.print_exc()
+            return Outcome("crashed", f"{type(error).__name__}: {error}".splitlines()[0])
+
+    def _train(self, settings: Settings, on_progress: Callable[[Progress], None]) -> Outcome:
+        asked, folder = self.asked, self.asked.out / settings.budget / "checkpoints"
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / f"{key(settings)}.claim.lock", timeout=0), ExitStack() as first_round_claim:
+            family = key(settings.without_filters())
+            first_round_claim.enter_context(FileLock(folder / f"{family}.first-round.lock", timeout=0))
+            with FileLock(asked.out / f"{settings.dataset}.download.lock"):
+                benchmark = benchmark_for(settings, asked.data)
+            if first_round_path(folder, settings, benchmark.fingerprint).exists():
+                first_round_claim.close()
+
+            def report(progress: Progress) -> None:
+                if progress.round > 1:
+                    first_round_claim.close()
+                on_progress(progress)
+
+            record = run(
+                settings,
+                asked.out,
+                data=benchmark,
+                filters=asked.filters if settings.custom_filters else (),
+                runtime=runtime_for(self.device, asked),
+                time_limit=self.deadline - time.time(),
+                on_progress=report,
+                shared_device=self.shared,
+            )
+        return Outcome("done", f"{record.test_error:.2f}% test error, {record.seconds:.0f} s")
+
+
+def runtime_for(device: str, asked: Parameters) -> Runtime:
+    return Runtime.detect(device) if asked.compile else Runtime.detect(device, compile=False)
+
+
+class Worker:
+    """A process that trains the runs it is sent. After a crash, a fresh one takes its place."""
+
+    def __init__(self, bench: Bench, threads: int) -> None:
+        self.bench, self.threads = bench, threads
+        self.settings: Settings | None = None  # the run in hand
+        self.process: multiprocessing.process.BaseProcess | None = None
+
+    def start(self, settings: Settings) -> None:
+        if self.process is None:
+            context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+            self.connection, theirs = context.Pipe()
+            self.process = context.Process(target=_serve, args=(theirs, self.bench, self.threads))
+            self.process.start()
+            theirs.close()
+        self.settings = settings
+        with suppress(OSError):  # it has died, which `receive` will report
+            self.connection.send(settings.model_dump())
+
+    def receive(self) -> Progress | Outcome:
+        try:
+            news = self.connection.recv()
+        except (EOFError, OSError):
+            return Outcome("crashed", f"its process ended with status {self.stop()}, perhaps for lack of memory")
+        if isinstance(news, Outcome) and news.state == "crashed":
+            self.stop()  # its CUDA context may be unusable
+        return news
+
+    def interrupt(self) -> None:
+        """A run in hand saves a checkpoint before it ends."""
+        if self.process is not None and self.settings is not None:
+            self.process.terminate()
+            self.settings = None
+
+    def stop(self) -> int | None:
+        process, self.process = self.process, None
+        if process is None:
+            return None
+        with suppress(EOFError, OSError):
+            self.connection.send(None)
+            while process.is_alive():
+                if self.connection.poll(0.1):
+                    self.connection.recv()
+        process.join()
+        self.connection.close()
+        return process.exitcode
+
+
+def _serve(connection: Connection, bench: Bench, threads: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the queue sends one SIGTERM, and two would lose the step
+    torch.set_num_threads(threads)
+    with suppress(EOFError, OSError):  # the queue is gone
+        while values := connection.recv():
+            connection.send(bench.attempt(Settings(**values), connection.send))
