@@ -67,7 +67,7 @@ ablation: setup ## One setting beside the full method, such as FEATURE_FILTER=fa
 	@$(RELIAMATCH) notebook ablation $(PARAMETERS)
 
 publish: setup ## Add your finished runs to the shipped records, and redraw
-	@$(RELIAMATCH) publish --out $(LOCAL)
+	@$(RELIAMATCH) publish --out $(LOCAL) --budget "$$BUDGET"
 
 tables: setup ## Redraw every shipped table and figure from the records, with no GPU or data
 	@$(RELIAMATCH) tables

@@ -2,15 +2,19 @@
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from reliamatch.errors import ReliaMatchError
+from reliamatch.experiments import LOCAL
 
-LOCAL = Path("paper_results/local")
+SHIPPED = Path("paper_results")
 Out = Annotated[Path, typer.Option(help="The folder of your own runs.")]
+Shipped = Annotated[Path, typer.Option(help="The folder of the shipped results.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Replace a record of the same settings that is there.")]
 Assignments = Annotated[list[str] | None, typer.Option("--parameter", "-p", metavar="NAME=VALUE", help="Repeatable.")]
 
 
@@ -38,8 +42,14 @@ def queue(
     compile: Annotated[bool, typer.Option(help="Compile the network on CUDA.")] = True,
     probe: Annotated[bool, typer.Option(help="Time a few steps where no record tells a run's cost.")] = True,
     only_list: Annotated[bool, typer.Option("--list", help="List what is done and missing. Train nothing.")] = False,
+    slurm: Annotated[str, typer.Option(metavar="PARTITION", help="Submit to this Slurm partition, and return.")] = "",
+    slurm_minutes: Annotated[int, typer.Option(min=1, help="A job's time limit. Then it is requeued.")] = 240,
+    slurm_gpus: Annotated[int, typer.Option(min=0, max=1, help="For each job.")] = 1,
+    sbatch: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as mem=8G. Repeatable.")] = None,
 ) -> None:
-    """Train the missing runs of tables and figures, on every local GPU."""
+    """Train the missing runs of tables and figures, on every local GPU or through Slurm."""
+    if slurm and slurm_gpus and budget == "auto":  # a login node has no GPU to go by
+        budget = "paper"
     given = dict(locals())
     _quiet_progress_in_logs()
     from reliamatch.experiments.parameters import Parameters
@@ -50,6 +60,12 @@ def queue(
     if asked.changes and "ablation" not in (targets or ()):
         raise ReliaMatchError("--changes belongs to the ablation target. To change every run, use --settings.")
     pending = Queue(runs(targets or (), asked), asked)
+    if slurm and not only_list:
+        from reliamatch.experiments.slurm import submit
+
+        jobs = submit(pending, slurm, slurm_minutes, slurm_gpus, _assigned(sbatch))
+        print(f"Submitted {len(jobs)} jobs at the {asked.chosen_budget} budget. Their logs go to {out / 'slurm'}.")
+        return
     print(pending.plan(None if only_list else 40, probe), flush=True)
     if not only_list:
         pending.train()
@@ -75,7 +91,7 @@ def demo(parameters: Assignments = None) -> None:
 def merge(
     source: Annotated[Path, typer.Argument(help="A results folder copied from another machine.")],
     out: Out = LOCAL,
-    replace: Annotated[bool, typer.Option("--replace", help="Its records replace yours of the same settings.")] = False,
+    replace: Replace = False,
 ) -> None:
     """Take in the records and checkpoints of another results folder."""
     from reliamatch.experiments.merge import merge_checkpoints, merge_records, summary
@@ -83,10 +99,31 @@ def merge(
     print(summary(merge_records(source, out, replace) + merge_checkpoints(source, out)))
 
 
+def publish(
+    out: Out = LOCAL,
+    results: Shipped = SHIPPED,
+    budget: Annotated[str, typer.Option(help="Only this budget's runs.")] = "",
+    replace: Replace = False,
+) -> None:
+    """Add your finished runs and executed notebooks to the shipped results, and redraw them."""
+    from reliamatch.experiments.merge import summary
+    from reliamatch.experiments.publish import publish
+
+    print(summary(publish(out, results, budget or None, replace)))
+
+
+def tables(results: Shipped = SHIPPED) -> None:
+    """Redraw every shipped table and figure, and the report, from the records. It needs no GPU or data."""
+    from reliamatch.experiments.publish import redraw
+
+    changed = redraw(results)
+    print("\n".join(f"changed {os.path.relpath(path)}" for path in changed) or f"{results} is up to date.")
+
+
 def _assigned(parameters: list[str] | None) -> dict[str, str]:
     for text in parameters or ():
         if "=" not in text:
-            raise ReliaMatchError(f"The parameter {text!r} should be NAME=VALUE, such as SEEDS=1.")
+            raise ReliaMatchError(f"{text!r} should be NAME=VALUE.")
     return dict(text.split("=", 1) for text in parameters or ())
 
 
@@ -95,4 +132,4 @@ def _quiet_progress_in_logs() -> None:
         os.environ.setdefault("TQDM_MININTERVAL", "15")
 
 
-COMMANDS = [demo, notebook, queue, merge]
+COMMANDS: list[Callable[..., Any]] = [demo, notebook, queue, merge, publish, tables]

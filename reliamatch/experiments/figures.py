@@ -26,12 +26,12 @@ def errors_figure(sheet: Sheet) -> Picture:
     height = 1.7 + 0.3 * max(map(len, groups.values()))
     figure, axes = style.panels(len(groups), size=(7.5 if len(groups) == 1 else 5.5, height))
     networks = len({line.backbone for line in sheet.lines}) > 1
-    marks = {
+    marks: dict[str, dict[str, Any]] = {
         "Ours: mean": {"marker": "|", "color": style.BLUE, "markersize": 15, "markeredgewidth": 2.5},
         "Its control": {"marker": "x", "color": style.BLACK, "markersize": 6},
         "The paper": {"marker": "D", "color": style.PUBLISHED, "markersize": 6},
     }
-    seed_mark = {"marker": "o", "color": style.BLUE, "alpha": 0.45}
+    seed_mark: dict[str, Any] = {"marker": "o", "color": style.BLUE, "alpha": 0.45}
     legend = {"Ours: one seed": seed_mark}
     for axis, lines in zip(axes, groups.values(), strict=True):
         points = [(place, error) for place, line in enumerate(lines) for error in line.errors.values]

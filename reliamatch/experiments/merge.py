@@ -11,20 +11,22 @@ from reliamatch.experiments.records import read_records, record_path
 from reliamatch.experiments.results import Results
 from reliamatch.storage import load_tree, write_atomically
 
+NOT_TAKEN = "records not taken (another run of the same settings is there; --replace takes them)"
 
-def merge_records(source: Path, out: Path, replace: bool = False) -> Counter[str]:
+
+def merge_records(source: Path, out: Path, replace: bool = False, budget: str | None = None) -> Counter[str]:
     """A record that `out` has already is kept, unless `replace` is set. Stale runs and tuning runs are left behind."""
     if not source.is_dir():
         raise ReliaMatchError(f"{source} is not a folder.")
-    theirs, ours = read_records(source), Results.read(out)
-    current = list(Results(theirs))
+    theirs = [record for record in read_records(source) if budget in (None, record.settings.budget)]
+    current, ours = list(Results(theirs)), Results.read(out)
     counts = Counter({"records left behind (stale, or without a test error)": len(theirs) - len(current)})
     for record in current:
         existing = ours.find(record.settings)
         if existing == record:
             counts["records already there"] += 1
         elif existing and not replace:
-            counts["records not taken (another run of the same settings is there; --replace takes them)"] += 1
+            counts[NOT_TAKEN] += 1
         else:
             saved = record.save(out)
             if existing and (old := record_path(out, existing.settings, existing.id)) != saved:

@@ -13,6 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from reliamatch.config import Settings, Validated
 from reliamatch.data.benchmarks import DATASETS
 from reliamatch.errors import ReliaMatchError, check_name
+from reliamatch.experiments import LOCAL
 from reliamatch.experiments.results import CHECKOUT, SHIPPED
 from reliamatch.recipes import BUDGETS, methods
 
@@ -46,7 +47,7 @@ class Parameters(Validated):
     confidence_control: bool = True
 
     data: Path = Path("data")
-    out: Path = Path("paper_results/local")
+    out: Path = LOCAL
     shipped: bool = False  # count the records that come with the checkout as done
     devices: tuple[str, ...] = ()
     workers: PositiveInt = 1  # on each device
@@ -61,12 +62,8 @@ class Parameters(Validated):
         values = {name.lower(): namespace[name] for name in known if namespace.get(name) not in (None, "")}
         switches = {name: values.pop(name) for name in SWITCHES if name in values}
         values["changes"] = [switches | changes for changes in _variants(values.get("changes", "")) or [{}]]
-        # Jupyter starts in the notebook's folder, and papermill wherever it was called.
-        root = CHECKOUT if Path.cwd().is_relative_to(CHECKOUT) else Path.cwd()
         for name in ("data", "out"):
-            values[name] = root / Path(str(values.get(name, cls.model_fields[name].default))).expanduser()
-        if "filters" in values:
-            values["filters"] = _functions(values["filters"], root)
+            values[name] = project_path(str(values.get(name, cls.model_fields[name].default)))
         return cls(**values)
 
     @property
@@ -125,7 +122,7 @@ class Parameters(Validated):
     @field_validator("filters", mode="before")
     @classmethod
     def _loaded_filters(cls, filters: Any) -> list[Any]:
-        return _functions(filters, Path.cwd())
+        return _functions(filters)
 
     @field_validator("time_limit", mode="before")
     @classmethod
@@ -145,6 +142,11 @@ class Parameters(Validated):
                 "Leave OUT as it is: SHIPPED=true reuses those records, and `make publish` adds yours to them."
             )
         return out
+
+
+def project_path(path: str | Path) -> Path:
+    """Inside a checkout, relative to its top: Jupyter starts in a notebook's folder, and make at the top."""
+    return (CHECKOUT if Path.cwd().is_relative_to(CHECKOUT) else Path.cwd()) / Path(path).expanduser()
 
 
 def _words(names: Any) -> list[str]:
@@ -177,15 +179,15 @@ def _variants(variants: Any) -> list[dict[str, Any]]:
     return [_changes(variant) for variant in variants]
 
 
-def _functions(filters: Any, root: Path) -> list[Any]:
+def _functions(filters: Any) -> list[Any]:
     """Functions as they are, and those named as "file.py:function"."""
     found = []
     for own in filters if isinstance(filters, list | tuple) else str(filters).split(","):
         if isinstance(own, str):
             file, _, name = own.strip().rpartition(":")
-            if not (root / file).is_file():
+            if not project_path(file).is_file():
                 raise ReliaMatchError(f"The filter {own!r} should be FILE.py:FUNCTION, with a file that exists.")
-            defined = runpy.run_path(str(root / file), run_name="__main_filter__")
+            defined = runpy.run_path(str(project_path(file)), run_name="__main_filter__")
             own = defined[check_name("filter", name, (name for name in defined if callable(defined[name])))]
         found.append(own)
     return found

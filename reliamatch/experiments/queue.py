@@ -62,7 +62,7 @@ class Queue:
             head += f", about {duration(total)} on {where}" + (", plus compiling" if runtime.compile else "")
         return "\n".join(filter(None, [asked.budget_notice, f"{head}.", *lines]))
 
-    def train(self) -> None:
+    def train(self, in_process: bool = False) -> None:
         """Train what is missing, until the time limit. A run that fails is noted in `failures`."""
         asked, missing = self.asked, self.missing()
         self.failures = []
@@ -73,7 +73,7 @@ class Queue:
         # Code from a notebook's cell cannot be sent to another process.
         own_code = any(settings.custom_filters or settings.custom_method for settings in missing)
         with _Schedule(missing, deadline, self.failures) as schedule:
-            if own_code or (len(devices) == 1 and not devices[0].startswith("cuda")):
+            if in_process or own_code or (len(devices) == 1 and not devices[0].startswith("cuda")):
                 _train_here(schedule, Bench(asked, devices[0], deadline, shared=False))
             else:
                 plain = asked.replace(filters=())

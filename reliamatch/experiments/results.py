@@ -8,7 +8,7 @@ from typing import Any, Self
 import reliamatch
 from reliamatch.config import ALGORITHM_VERSION, Settings
 from reliamatch.experiments.records import Record, read_records
-from reliamatch.recipes import recipe
+from reliamatch.recipes import methods, recipe
 
 CHECKOUT = Path(reliamatch.__file__).resolve().parents[1]
 SHIPPED = CHECKOUT / "paper_results"
@@ -32,6 +32,8 @@ def difference(settings: Settings, base: Settings) -> dict[str, Any]:
 
 def changes_from_recipe(settings: Settings) -> dict[str, Any]:
     """How a run differs from today's recipe for its method, budget, data set, label count, backbone and seed."""
+    if settings.method not in methods():  # a researcher's own, which this process has not seen
+        return {}
     same = settings.model_dump(include={"labels", "backbone", "seed"})
     changes = difference(settings, recipe(settings.method, settings.budget, settings.dataset, **same))
     changes.pop("custom_method", None)

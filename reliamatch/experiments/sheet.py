@@ -58,6 +58,7 @@ class Line:
     label: str
     settings: Settings
     paper: Quoted | None
+    paper_backbone: str
     records: dict[int, Record]  # by seed
     controls: dict[int, Record]  # on those seeds
 
@@ -99,7 +100,8 @@ class Sheet:
             records = {seed: record for seed, record in results.of(row.settings).items() if seed < asked.seeds}
             controls = {} if row.settings.method == "supervised" else results.of(control(row.settings))
             controls = {seed: record for seed, record in controls.items() if seed in records}
-            lines.append(Line(row.label, row.settings, row.paper, records, controls))
+            network = BACKBONE_TITLES.get(row.paper_backbone, "")
+            lines.append(Line(row.label, row.settings, row.paper, network, records, controls))
         return cls(name, target, lines, " ".join(filter(None, [*_caption(target, lines, asked), remark])))
 
     @property

@@ -73,10 +73,10 @@ def funnel(sheet: Sheet) -> Table:
     cells, values = [], []
     for line in sheet.measured:
         for rounds, first in (("first", True), ("later", False)):
-            for before, stage in pairwise([None, *pooled_stages(line, first)]):
-                previous = before or stage
+            stages = pooled_stages(line, first)
+            for previous, stage in pairwise(stages[:1] + stages):
                 removed, lost = sum(previous.kept) - sum(stage.kept), sum(previous.correct) - sum(stage.correct)
-                value = {
+                value: dict[str, Any] = {
                     "variant": line.label,
                     "dataset": line.settings.dataset,
                     "selections": rounds,

@@ -24,6 +24,7 @@ class Row:
     label: str
     settings: Settings  # at seed 0
     paper: published.Quoted | None = None
+    paper_backbone: str = ""
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class _Cell:
 
     def row(self, method: str) -> Row:
         quoted = published.in_paper(self.backbone, method, self.dataset)
-        return Row(method_class(method).title, self.settings(method), quoted)
+        return Row(method_class(method).title, self.settings(method), quoted, self.backbone)
 
 
 TARGETS = {
