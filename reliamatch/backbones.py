@@ -9,6 +9,7 @@ from timm.models import register_model
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
+from reliamatch.convolution import NarrowConv2d
 from reliamatch.errors import ReliaMatchError, check_name
 
 SLOPE = 0.1  # of every LeakyReLU
@@ -57,7 +58,8 @@ class WideBlock(nn.Module):
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, padding: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False)
+    narrow = outputs <= 32 and (kernel, stride, padding) == (3, 1, 1)
+    conv = (NarrowConv2d if narrow else nn.Conv2d)(inputs, outputs, kernel, stride, padding, bias=False)
     nn.init.kaiming_normal_(conv.weight, SLOPE, mode="fan_out")
     return conv
 

@@ -1,9 +1,12 @@
 import pytest
 import timm
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import reliamatch
 from reliamatch import Classifier, ReliaMatchError, backbones
+from reliamatch.convolution import PairedConvolution
 
 OWN = timm.list_models(module=backbones.__name__.split(".")[-1])
 
@@ -41,3 +44,12 @@ def test_a_misspelt_or_unsuitable_backbone_is_named(digits):
         Classifier("wrn28-2", (3, 32, 32), "ab")
     with pytest.raises(ReliaMatchError, match=r"cnn13 cannot take inputs of shape \(1, 8, 8\)"):
         reliamatch.Loop(digits.data, reliamatch.recipe(backbone="cnn13"))
+
+
+@given(*[st.integers(1, 5)] * 4)
+def test_convolving_pixel_pairs_gives_the_same_values_and_gradients(inputs, filters, height, pairs):
+    x = torch.randn(2, inputs, height, 2 * pairs, dtype=torch.float64, requires_grad=True)
+    weight = torch.randn(filters, inputs, 3, 3, dtype=torch.float64, requires_grad=True)
+    outputs = PairedConvolution.apply(x, weight), torch.conv2d(x, weight, padding=1)
+    upstream = torch.randn_like(outputs[1])
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, (x, weight), upstream)) for y in outputs))
