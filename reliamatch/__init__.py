@@ -24,7 +24,7 @@ _EXPORTS = {
     "recipes": ["methods", "recipe"],
     "runtime": ["Runtime"],
 }
-_MODULES = ["augment", "backbones", "filters", "loop"]
+_MODULES = ["augment", "backbones", "filters", "loop", "photos"]
 __all__ = sorted([*_MODULES, *(name for names in _EXPORTS.values() for name in names)])
 
 

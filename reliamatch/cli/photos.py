@@ -1,0 +1,71 @@
+"""Commands for a user's own images."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from reliamatch import photos as api
+
+Photos = Annotated[Path, Argument(metavar="PHOTOS", help="A folder of images. It is only read.")]
+Labels = Annotated[
+    Path | None,
+    Option(metavar="TABLE", help="A CSV or Excel table of file and label. Without it, subfolders are the classes."),
+]
+FileColumn = Annotated[str | None, Option(help="The table's column of file names, if it is not found.")]
+LabelColumn = Annotated[str | None, Option(help="The table's column of labels, if it is not found.")]
+Cache = Annotated[Path | None, Option(help="Where features are kept. Default: RELIAMATCH_CACHE, or your cache folder.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: the fastest.")]
+
+
+def check(
+    photos: Photos,
+    labels: Labels = None,
+    everything: Annotated[bool, Option("--all", help="List every finding, not 20 of each kind.")] = False,
+    file_column: FileColumn = None,
+    label_column: LabelColumn = None,
+    cache: Cache = None,
+) -> None:
+    """List a folder's classes and any problems with its files."""
+    inventory = api.check(photos, labels, file_column=file_column, label_column=label_column, cache=cache)
+    typer.echo(inventory.summary(None) if everything else inventory)
+    inventory.require_classes()
+
+
+def fit(
+    photos: Photos,
+    out: Annotated[Path, Option(metavar="RESULT", help="A new folder, or an earlier result to replace.")],
+    labels: Labels = None,
+    backbone: Annotated[str, Option(help="A pretrained timm model, or a folder that holds one.")] = api.BACKBONE,
+    image_size: Annotated[int | None, Option(help="In pixels. Default: the backbone's, at most 224.")] = None,
+    finetune: Annotated[bool, Option("--finetune", help="Train the whole network. Slow without a GPU.")] = False,
+    steps: Annotated[int, Option(help="Steps of fine-tuning, 32 images each.")] = api.FINETUNE_STEPS,
+    flip: Annotated[bool, Option(help="Whether fine-tuning may mirror images.")] = True,
+    colour: Annotated[bool, Option("--colour/--no-colour", "--color/--no-color", help="Or change colours.")] = True,
+    seed: int = 0,
+    device: Device = None,
+    file_column: FileColumn = None,
+    label_column: LabelColumn = None,
+    cache: Cache = None,
+) -> None:
+    """Train on your own partly labeled images."""
+    result = api.fit(**locals())
+    typer.echo(f"{result.inventory}\n\n{result}")
+
+
+def predict(
+    result: Annotated[Path, Argument(metavar="RESULT", help="The folder that `fit` wrote.")],
+    photos: Photos,
+    out: Annotated[Path, Option(metavar="CSV", help="Where to write the predictions.")],
+    device: Device = None,
+    cache: Cache = None,
+) -> None:
+    """Label new images with a model from `fit`."""
+    from reliamatch.photos.commands import count_statuses
+
+    predictions = api.predict(result, photos, out=out, device=device, cache=cache)
+    typer.echo(f"{count_statuses(predictions)}\nPredictions: {out}")
+
+
+COMMANDS = [check, fit, predict]

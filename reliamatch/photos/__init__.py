@@ -1,0 +1,21 @@
+"""Train on your own partly labeled images: `check` a folder, `fit` a model to it, and `predict` new images.
+
+The three are imported on first use, so that the command line can show these defaults without waiting for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from reliamatch.photos.commands import check, fit, predict
+
+__all__ = ["check", "fit", "predict"]
+
+BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+FINETUNE_STEPS = 600
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.commands"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
