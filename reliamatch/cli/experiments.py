@@ -1,7 +1,6 @@
 """The commands that reproduce the paper."""
 
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -51,7 +50,6 @@ def queue(
     if slurm and slurm_gpus and budget == "auto":  # a login node has no GPU to go by
         budget = "paper"
     given = dict(locals())
-    _quiet_progress_in_logs()
     from reliamatch.experiments.parameters import Parameters
     from reliamatch.experiments.queue import Queue
     from reliamatch.experiments.targets import runs
@@ -77,7 +75,6 @@ def notebook(
     parameters: Assignments = None,
 ) -> None:
     """Execute notebooks through papermill. This is what the make targets do."""
-    _quiet_progress_in_logs()
     from reliamatch.experiments.notebooks import execute_all
 
     execute_all(names, _assigned(parameters))
@@ -125,11 +122,6 @@ def _assigned(parameters: list[str] | None) -> dict[str, str]:
         if "=" not in text:
             raise ReliaMatchError(f"{text!r} should be NAME=VALUE.")
     return dict(text.split("=", 1) for text in parameters or ())
-
-
-def _quiet_progress_in_logs() -> None:
-    if not sys.stdout.isatty():
-        os.environ.setdefault("TQDM_MININTERVAL", "15")
 
 
 COMMANDS: list[Callable[..., Any]] = [demo, notebook, queue, merge, publish, tables]

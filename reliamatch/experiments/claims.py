@@ -55,7 +55,7 @@ class Finding:
             return ""
         if len(self.sample.values) == 1 and mean != self.bound:
             return f"{'agrees' if mean < self.bound else 'disagrees'}, on one seed"
-        return {True: "agrees", False: "disagrees", None: "no clear effect"}[self.holds]
+        return {True: "agrees", False: "disagrees", None: "unclear"}[self.holds]
 
 
 def published_errors(sheet: Sheet) -> Iterator[Finding]:
@@ -100,7 +100,7 @@ def modules(sheet: Sheet) -> Iterator[Finding]:
 def robustness(sheet: Sheet) -> Iterator[Finding]:
     for lines in sheet.by_dataset().values():
         fewest, *_, most = (line for line in lines if line.settings.method == "reliamatch")
-        claim = f"From {most.data} to {fewest.settings.labels}, error rises by under {SIGNIFICANT_RISE:g} points"
+        claim = f"With {fewest.settings.labels} labels, error is within {SIGNIFICANT_RISE:g} points of {most.data}"
         paper = "no significant rise; the bound is ours"
         yield Finding(claim, paper, fewest, paired(fewest.records, most.records), SIGNIFICANT_RISE)
 

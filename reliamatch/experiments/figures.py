@@ -1,6 +1,7 @@
 """Figures from records."""
 
 import textwrap
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -9,13 +10,13 @@ import pandas as pd
 import seaborn
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from reliamatch.data.benchmarks import DATASETS
 from reliamatch.experiments import published, style
 from reliamatch.experiments.formats import Picture
 from reliamatch.experiments.sheet import Line, Sheet, errors
-from reliamatch.experiments.tables import NOT_RUN, count, hardware, percent, pooled_stages, seeds
+from reliamatch.experiments.tables import NOT_RUN, count, hardware, percent, pooled_stages
 
 TEST_ERROR, VALIDATION_ERROR = "Test error (%)", "Validation error (%)"
 
@@ -52,7 +53,7 @@ def errors_figure(sheet: Sheet) -> Picture:
 
 def label_counts(sheet: Sheet) -> Picture:
     """Figure 5."""
-    groups = sheet.by_dataset()
+    groups = _with_runs(sheet)
     figure, axes = style.panels(len(groups), size=(6, 4))
     for axis, (dataset, lines) in zip(axes, groups.items(), strict=True):
         counts = sorted({line.settings.labels for line in lines})
@@ -71,7 +72,7 @@ def label_counts(sheet: Sheet) -> Picture:
 
 def curves(sheet: Sheet) -> Picture:
     """Figures 6 and 7, for each row's first seed. A curve breaks where a round ends."""
-    groups = sheet.by_dataset()
+    groups = _with_runs(sheet)
     figure, axes = style.panels(2, len(groups), size=(5.5, 3.6))
     for pair, lines in zip(axes.reshape(-1, 2), groups.values(), strict=True):
         for axis, field, title in zip(pair, ("validation_error", "loss"), (VALIDATION_ERROR, "Loss"), strict=True):
@@ -93,7 +94,7 @@ def curves(sheet: Sheet) -> Picture:
 
 def compute(sheet: Sheet) -> Picture:
     """Error against images trained, with the published points, and against time on one device."""
-    groups = sheet.by_dataset()
+    groups = _with_runs(sheet)
     figure, axes = style.panels(2, len(groups), size=(5.5, 4.2))
     for (by_images, by_time), (dataset, lines) in zip(axes.reshape(-1, 2), groups.items(), strict=True):
         timed = [record for line in lines for record in line.records.values() if not record.shared_device]
@@ -108,14 +109,15 @@ def compute(sheet: Sheet) -> Picture:
                 start = record.seconds_by_activity.get("compiling", 0)
                 x, y = zip(*((p.seconds - start, p.validation_error) for p in record.curve), strict=True)
                 by_time.plot(x, y, markersize=3.5, linewidth=1.2, **look)
-        mark_published(by_images, dataset)
-        log_images(by_images)
+        _mark_published(by_images, dataset)
+        _log_images(by_images)
         by_images.set(title=lines[0].data)
         by_time.set(title=f"On {device[0]}" if device else "")
         by_time.set_xlim(left=0)
-        _finish(by_images, "Images trained", "Error (%): validation curve, mean test point")
+        _finish(by_images, "Images trained", "Error (%)")
         _finish(by_time, "Seconds, compiling apart", VALIDATION_ERROR)
-    return _captioned(sheet.name, figure, sheet)
+    legend = "A curve is one seed's validation error, and a large mark is the mean test error."
+    return _captioned(sheet.name, figure, replace(sheet, caption=f"{legend} {sheet.caption}"))
 
 
 def across_budgets(name: str, lines: list[Line], caption: str) -> Picture:
@@ -126,8 +128,8 @@ def across_budgets(name: str, lines: list[Line], caption: str) -> Picture:
         x, y = [line.settings.images for line in same], [line.errors.mean for line in same]
         deviations = [line.errors.deviation or 0 for line in same]
         axis.errorbar(x, y, deviations, linestyle=":", markersize=7, **_look(same[0], index))
-    mark_published(axis, lines[0].settings.dataset)
-    log_images(axis)
+    _mark_published(axis, lines[0].settings.dataset)
+    _log_images(axis)
     axis.set(title=lines[0].data)
     _finish(axis, "Images trained", f"{TEST_ERROR}, mean ± deviation")
     _write_caption(figure, caption)
@@ -170,18 +172,25 @@ def admissions(sheet: Sheet) -> Picture:
     return _captioned(f"{sheet.name}-classes", figure, sheet)
 
 
-def mark_published(axis: Any, dataset: str) -> None:
+def _mark_published(axis: Any, dataset: str) -> None:
     for point, marker in zip(published.POINTS, "*X", strict=True):
         if dataset in point.errors:
             look = {"color": style.PUBLISHED, "markersize": 11, "markeredgecolor": style.BLACK, "linestyle": ""}
             axis.plot(point.images, point.errors[dataset], marker=marker, label=f"Published: {point.label}", **look)
 
 
-def log_images(axis: Any) -> None:
+def _log_images(axis: Any) -> None:
     if axis.has_data():
         axis.set_xscale("log")
         axis.xaxis.set_major_formatter(FuncFormatter(lambda images, _: count(images)))
+        axis.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axis.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _with_runs(sheet: Sheet) -> dict[str, list[Line]]:
+    """A data set with no run gets no panel, unless that would leave none."""
+    groups = sheet.by_dataset()
+    return {name: groups[name] for name in sheet.by_dataset(sheet.measured)} or groups
 
 
 def _variant(sheet: Sheet, line: Line) -> str:
@@ -199,19 +208,23 @@ def _look(line: Line, index: int) -> dict[str, Any]:
 
 def _finish(axis: Any, across: str, up: str) -> None:
     axis.set(xlabel=across, ylabel=up)
-    axis.set_ylim(bottom=0)
-    if axis.get_legend_handles_labels()[0]:
-        axis.legend()
-    else:
+    axis.set_ylim(0, axis.get_ylim()[1] * 1.05)
+    handles, labels = axis.get_legend_handles_labels()
+    if axis.get_legend():
+        axis.get_legend().remove()
+    if handles and not axis.figure.legends:  # one for all panels, where it hides no data
+        columns = int(axis.figure.get_figwidth() / 2.4)
+        axis.figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
+    elif not handles:
         axis.text(0.5, 0.5, NOT_RUN, transform=axis.transAxes, horizontalalignment="center")
         axis.set(xticks=[], yticks=[])
 
 
 def _captioned(name: str, figure: Figure, sheet: Sheet) -> Picture:
     """A figure travels alone, so it names its budget, seeds and devices."""
-    counts = " or ".join(sorted({seeds(line.errors) for line in sheet.measured}))
+    counts = " or ".join(map(str, sorted({len(line.records) for line in sheet.measured})))
     devices = "; ".join(sorted({hardware(record)[0] for line in sheet.measured for record in line.records.values()}))
-    _write_caption(figure, sheet.caption + (f" {counts} on {devices}." if counts else ""))
+    _write_caption(figure, sheet.caption + (f" Seeds: {counts}. Trained on {devices}." if counts else ""))
     return Picture(name, figure)
 
 

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -15,7 +17,8 @@ from jupyter_client.manager import AsyncKernelManager
 from papermill.exceptions import PapermillExecutionError
 
 from reliamatch.errors import ReliaMatchError, check_name
-from reliamatch.experiments import WHOLE_PAPER
+from reliamatch.experiments import LOCAL, WHOLE_PAPER
+from reliamatch.experiments.status import PLAIN
 
 PACKAGE = Path(__file__).resolve().parents[1]
 FOLDER = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent / "notebooks"
@@ -26,7 +29,13 @@ class ThisInterpreter(AsyncKernelManager):
     """A kernel found by name could belong to another environment."""
 
     def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
-        return [sys.executable, "-m", "ipykernel_launcher", "-f", self.connection_file, "--log-level=ERROR"]
+        return [sys.executable, "-m", "ipykernel_launcher", "-f", self.connection_file, "--log-level=CRITICAL"]
+
+    async def start_kernel(self, **options: Any) -> None:
+        """Pass Ctrl-C on to the kernel. papermill would shut it down before its runs had saved a checkpoint."""
+        await super().start_kernel(**options)
+        process = self.provisioner.process  # type: ignore[union-attr]
+        signal.signal(signal.SIGINT, lambda number, _: process.send_signal(number))
 
 
 def source(target: str) -> Path:
@@ -50,8 +59,10 @@ def execute_all(names: Sequence[str], parameters: dict[str, str]) -> None:
 
 def execute(path: Path, parameters: dict[str, str]) -> str | None:
     """Show progress, save the executed copy beside its results, and print those. Returns why they are incomplete."""
-    problem = None
+    problem, on_interrupt = None, signal.getsignal(signal.SIGINT)
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    if not sys.stdout.isatty():
+        os.environ[PLAIN] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         executed = Path(scratch, path.name)
         try:
@@ -66,9 +77,13 @@ def execute(path: Path, parameters: dict[str, str]) -> str | None:
                 stderr_file=sys.stderr,
             )
         except PapermillExecutionError as error:
+            if error.ename == KeyboardInterrupt.__name__:
+                raise ReliaMatchError("Interrupted. The same command resumes.") from None
             if error.ename != ReliaMatchError.__name__:
                 print("\n".join(error.traceback), file=sys.stderr)
             problem = error.evalue if error.ename == ReliaMatchError.__name__ else f"{error.ename}: {error.evalue}"
+        finally:
+            signal.signal(signal.SIGINT, on_interrupt)
         notebook = nbformat.read(executed, as_version=4)
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -95,7 +110,7 @@ def _save(notebook: Any, path: Path, parameters: dict[str, str]) -> None:
             stream = [nbformat.v4.new_output("stream", text=printed)] if printed.strip() else []
             cell.outputs = stream + [output for output in cell.outputs if output.output_type != "stream"]
     text = nbformat.writes(notebook) + "\n"
-    places = {parameters.get(name, ""): f"<{name}>" for name in ("DATA", "OUT")}
+    places = {parameters.get("DATA", ""): "data", parameters.get("OUT", ""): LOCAL.as_posix()}
     places |= {sys.prefix: "<python>", str(PACKAGE.parent): ".", str(Path.cwd()): ".", str(Path.home()): "~"}
     for place in sorted(places, key=len, reverse=True):
         if Path(place).is_absolute() and len(Path(place).parts) > 1:

@@ -62,3 +62,4 @@ POINTS = [
     ),
     Point("FixMatch (USB)", 1_007_000_000, {"cifar10": 4.29, "svhn": 2.00, "cifar100": 28.28}),
 ]
+POINTS_NOTE = "The paper states no budget: its point stands at that of the recipe that it cites."

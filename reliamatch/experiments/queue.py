@@ -5,21 +5,19 @@ number of queues can work in one folder.
 """
 
 import math
-import os
-import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 from multiprocessing.connection import wait
 
 import torch
-from tqdm import tqdm
 
 from reliamatch.config import Settings
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments.cost import Costs, duration
 from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.results import Results, changes_from_recipe, key, shipped, spell
+from reliamatch.experiments.status import StatusLine
 from reliamatch.experiments.worker import Bench, Outcome, Worker, runtime_for
 from reliamatch.supervisor import Progress
 
@@ -103,22 +101,15 @@ class _Schedule:
         self.waiting, self.deadline, self.failures = list(runs), deadline, failures
         self.taken: set[str] = set()
         self.not_before: dict[str, float] = {}
-        self.images: dict[str, int] = {}
-        self.bar = tqdm(
-            total=sum(settings.images for settings in runs),
-            file=sys.stdout,
-            leave=False,
-            ncols=100,
-            miniters=0,
-            mininterval=float(os.environ.get("TQDM_MININTERVAL", 1)),
-            bar_format="{percentage:3.0f}% |{bar:14}| {elapsed}<{remaining} {desc}",
-        )
+        self.images: dict[str, int] = {}  # how far each run has come
+        self.trained = 0  # images, in this sitting
+        self.status = StatusLine()
 
     def __enter__(self) -> "_Schedule":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.bar.close()
+        self.status.clear()
 
     @property
     def open(self) -> bool:
@@ -135,32 +126,33 @@ class _Schedule:
     def advance(self, settings: Settings, progress: Progress) -> None:
         error = "" if progress.validation_error is None else f", validation {progress.validation_error:.1f}%"
         where = f"{settings.method} seed {settings.seed}, round {progress.round}/{settings.rounds}{error}"
-        self.bar.set_description_str(where, refresh=False)
-        self._count(settings, progress.images)
+        if not self.images:  # starting up and compiling would spoil the estimate
+            self.status.started = time.monotonic()
+        self.trained += progress.images - self.images.get(key(settings), progress.images)
+        self.images[key(settings)] = progress.images
+        self._show(where)
 
     def finish(self, settings: Settings, outcome: Outcome) -> None:
         self.taken.remove(key(settings))
         if outcome.state == "busy":
             self.not_before[key(settings)] = time.time() + RETRY_SECONDS
             if not self.taken:
-                self.bar.set_description_str("waiting for another command", refresh=False)
-                self.bar.update(0)
+                self._show("waiting for another command")
         elif outcome.state != "paused":
             ended = [settings]
             if outcome.state == "no data":
                 idle = (other for other in self.waiting if key(other) not in self.taken)
                 ended = [other for other in idle if other.dataset == settings.dataset]
-            for other in ended:
-                self.waiting.remove(other)
-                self._count(other, other.images)
+            self.waiting = [other for other in self.waiting if other not in ended]
             if outcome.state != "done":
                 self.failures += [outcome.message] * len(ended)
             verb = "done" if outcome.state == "done" else "FAILED"
-            self.bar.write(f"{verb} {name(settings)}: {outcome.message}", file=sys.stdout)
+            self.status.say(f"{verb} {name(settings)}: {outcome.message}")
 
-    def _count(self, settings: Settings, images: int) -> None:
-        before, self.images[key(settings)] = self.images.get(key(settings), 0), images
-        self.bar.update(images - before)
+    def _show(self, text: str) -> None:
+        if self.status.due:
+            left = sum(settings.images - self.images.get(key(settings), 0) for settings in self.waiting)
+            self.status.show(self.trained, self.trained + left, text)
 
 
 def _train_here(schedule: _Schedule, bench: Bench) -> None:

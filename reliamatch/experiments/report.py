@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from reliamatch.experiments import claims, figures
+from reliamatch.experiments import claims, figures, published
 from reliamatch.experiments.claims import Finding
 from reliamatch.experiments.formats import Picture, markdown, markdown_table
 from reliamatch.experiments.sheet import Line, Sheet
@@ -78,7 +78,7 @@ def headline(sheets: Sheets, folder: str) -> str:
 
 def headline_figure(sheets: Sheets) -> Picture | None:
     lines = _headline_lines(sheets)
-    return figures.across_budgets(HEADLINE, lines, HEADLINE_CAPTION) if lines else None
+    return figures.across_budgets(HEADLINE, lines, f"{HEADLINE_CAPTION} {published.POINTS_NOTE}") if lines else None
 
 
 def _headline_lines(sheets: Sheets) -> list[Line]:

@@ -44,11 +44,11 @@ def panels(
 
 
 def png(figure: Figure) -> bytes:
-    """The same figure always gives the same bytes. Sixty-four colours keep the file small."""
+    """The same figure always gives the same bytes. A palette of 256 colours keeps the file small."""
     from PIL import Image
 
     drawn, small = io.BytesIO(), io.BytesIO()
     figure.savefig(drawn, format="png", dpi=DPI)
-    image = Image.open(drawn).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    image = Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
     image.save(small, "png", optimize=True)
     return small.getvalue()
