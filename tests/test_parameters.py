@@ -1,0 +1,115 @@
+"""What a user asks for, and the runs that come of it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from reliamatch import ReliaMatchError, methods, recipe
+from reliamatch.controls import control
+from reliamatch.experiments.parameters import Parameters
+from reliamatch.experiments.results import CHECKOUT, SHIPPED
+from reliamatch.experiments.targets import CONFIDENCE_CONTROL, TARGETS, runs
+
+
+def ablation_rows(**namespace):
+    return TARGETS["ablation"].rows(Parameters.of_notebook({"BUDGET": "demo"} | namespace))
+
+
+@pytest.mark.parametrize("off", ["false", "False", "0", "no", 0, False])
+def test_every_spelling_of_off_switches_a_filter_off(off):
+    full, changed, *_ = ablation_rows(FEATURE_FILTER=off)
+    assert changed.label == "feature_filter=false"
+    assert changed.settings == full.settings.replace(feature_filter=False) != full.settings
+
+
+def test_the_full_method_never_gets_an_ablations_name():
+    labels = [row.label for row in ablation_rows(FEATURE_FILTER="true")]
+    assert labels == ["ReliaMatch", CONFIDENCE_CONTROL, "Labeled images only"]
+
+
+def test_switches_apply_to_each_ablation():
+    rows = ablation_rows(METHOD="reliamatch-plus", ALPHA="0.25", CHANGES="tau0 = 0.5; batch_size=17, rounds=19")
+    assert [row.label for row in rows[1:3]] == ["alpha=0.25, tau0=0.5", "alpha=0.25, rounds=19, batch_size=17"]
+    assert rows[1].settings == recipe("reliamatch-plus", "demo", alpha=0.25, tau0=0.5)
+
+
+def test_a_baselines_option_can_be_ablated():
+    changed = ablation_rows(METHOD="fixmatch", CHANGES="options.threshold=0.5")[1]
+    assert (changed.label, changed.settings.options["threshold"]) == ("options.threshold=0.5", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "advice"),
+    [
+        ({"BUDGET": "shrt"}, "Did you mean 'short'"),
+        ({"DATASETS": "cifar10,svnh"}, "Did you mean 'svhn'"),
+        ({"METHODS": "fixmach"}, "Did you mean 'fixmatch'"),
+        ({"CHANGES": "feature_filtr=false"}, "Did you mean 'feature_filter'"),
+        ({"THRESHOLD": "caped"}, "Did you mean 'capped'"),
+        ({"FEATURE_FILTER": "flase"}, "feature_filter='flase'"),
+        ({"CHANGES": "tau0"}, "such as 'tau0=0.9"),
+        ({"SETTINGS": "seed=3"}, "Unknown setting 'seed'"),
+        ({"SEEDS": "0"}, "seeds='0'"),
+        ({"TIME_LIMIT": "soon"}, "90s, 10m or 2h"),
+        ({"FILTERS": "nowhere.py:f"}, "a file that exists"),
+        ({"OUT": str(SHIPPED)}, "holds the shipped records"),
+        ({"In": ["BUDGET = 1\nALPHA = 2", "# Parameters\nalpha = 3\n"]}, "Did you mean 'ALPHA'"),
+        ({"In": ["BUDGET = 1", "# Parameters\nFEATURE_FILTER = False\n"]}, "Unknown parameter 'FEATURE_FILTER'"),
+    ],
+)
+def test_bad_input_gets_one_line_of_advice(namespace, advice):
+    with pytest.raises(ReliaMatchError, match=advice) as refusal:
+        ablation_rows(**namespace)
+    assert "\n" not in str(refusal.value)
+
+
+def test_time_limits_have_units():
+    assert [Parameters(time_limit=text).time_limit for text in ("90", "1.5m", "2h", 7)] == [90, 90, 7200, 7]
+
+
+@pytest.mark.parametrize(("gpus", "budget"), [(0, "cpu"), (2, "paper")])
+def test_the_default_budget_follows_the_hardware(monkeypatch, gpus, budget):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    asked = Parameters()
+    assert (asked.chosen_budget, bool(asked.budget_notice)) == (budget, not gpus)
+    assert len(asked.device_names) == max(1, gpus)
+
+
+def test_table1_is_the_method_and_its_control():
+    asked = Parameters(budget="cpu", datasets="cifar10", seeds=1)
+    assert (
+        runs(["table1"], asked) == runs(["table2"], asked) == [recipe(m, "cpu") for m in ("reliamatch", "supervised")]
+    )
+    assert {run.backbone for run in runs(["table2"], asked.replace(budget="short"))} == {"cnn13"}
+
+
+def test_all_methods_come_with_their_controls_and_baselines_come_last():
+    listed = runs(["table1", "table3", "table2"], Parameters(budget="short", methods="all", seeds=2))
+    library = {name for name, method in methods().items() if method.__module__.startswith("reliamatch.")}
+    assert {run.method for run in listed} == library
+    assert all(control(run) in listed for run in listed if run.method != "supervised")
+    assert all(listed.count(run) == 1 for run in listed)
+    first_baseline = [run.method for run in listed].index("pseudo-label")
+    seeds = [run.seed for run in listed[:first_baseline]]
+    assert seeds == sorted(seeds) and not any(run.method == "reliamatch" for run in listed[first_baseline:])
+
+
+def test_make_hands_every_variable_over_as_text(tmp_path):
+    echo = tmp_path / "echo"
+    echo.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    echo.chmod(0o755)
+    odd = 'it\'s "$(shell touch made)" `touch made`; $HOME # 100%'
+    command = ["make", "-sf", CHECKOUT / "Makefile", "ablation", f"PYTHON={echo}", f"OUT={odd}", "MISPELT=1"]
+    environment = {"PATH": os.environ["PATH"], "FEATURE_FILTER": "no"}
+    words = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).splitlines()
+    assert words[:4] == ["-m", "reliamatch", "notebook", "ablation"]
+    assert set(words[5::2]) == {f"OUT={odd}", "MISPELT=1", "FEATURE_FILTER=no"}
+    assert not (tmp_path / "made").exists()
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, reliamatch.cli; print(*{'torch', 'pandas', 'numpy', 'papermill'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
