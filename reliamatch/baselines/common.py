@@ -11,6 +11,8 @@ from reliamatch.config import Settings
 from reliamatch.engine.trainer import images_per_step
 from reliamatch.method import Method, Network
 
+FEWEST_REFRESHES = 8  # or a run of one epoch would never label its pool
+
 
 def one_round(method: type[Method], base: Settings, labeled: float = 0.25, **changes: Any) -> Settings:
     """The budget's optimizer, batch and steps, with `labeled` of a batch for labeled images, the rest for the pool."""
@@ -26,9 +28,9 @@ def is_long(settings: Settings) -> bool:
 
 
 def epochs(method: Method) -> int:
-    """How many times a run passes over the pool."""
+    """How many times a run passes over the pool, or `FEWEST_REFRESHES` if that is more."""
     steps = method.settings.images // images_per_step(method.settings, type(method))
-    return math.ceil(steps * method.settings.unlabeled_batch / len(method.data.pool_ids))
+    return max(FEWEST_REFRESHES, math.ceil(steps * method.settings.unlabeled_batch / len(method.data.pool_ids)))
 
 
 def together(net: Network, *images: Tensor) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ class MeanTeacher(Method):
     id = "mean-teacher"
     title = "Mean Teacher"
     note = (
-        "The SVHN cell is Oliver et al.'s, whose CIFAR-10 figure is 15.87 ± 0.28 (as Verma et al. quote it). "
+        "The SVHN cell is Oliver et al.'s, whose CIFAR-10 figure is 15.87 ± 0.28 (as the Manifold Mixup paper quotes it). "
         "The MixMatch paper's rerun has 10.36 ± 0.25."
     )
     views = ("weak", "weak")
