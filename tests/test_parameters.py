@@ -86,6 +86,13 @@ def test_table1_is_the_method_and_its_control():
     assert {run.backbone for run in runs(["table2"], asked.replace(budget="short"))} == {"cnn13"}
 
 
+def test_changed_settings_keep_each_row_what_its_name_says():
+    asked = Parameters(budget="cpu", methods="reliamatch,fixmatch,supervised", settings="rounds=4, labels=250")
+    rows = TARGETS["table1"].rows(asked)[:3]
+    assert [row.settings.rounds for row in rows] == [4, 1, 1]
+    assert rows[2].settings == control(rows[0].settings) and rows[0].paper is None
+
+
 def test_all_methods_come_with_their_controls_and_baselines_come_last():
     listed = runs(["table1", "table3", "table2"], Parameters(budget="short", methods="all", seeds=2))
     library = {name for name, method in methods().items() if method.__module__.startswith("reliamatch.")}

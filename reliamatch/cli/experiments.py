@@ -28,7 +28,7 @@ def queue(
     seeds: Annotated[int, typer.Option(help="How many.")] = 5,
     datasets: Annotated[str, typer.Option(help="Such as cifar10,svhn. Default: each target's own.")] = "",
     methods: Annotated[str, typer.Option(help="Ids with commas, or all. Their controls are added.")] = "",
-    settings: Annotated[str, typer.Option(help="Changes to every run, such as 'images=2000000, rounds=3'.")] = "",
+    settings: Annotated[str, typer.Option(help="Changes to every method, such as 'images=2000000, rounds=3'.")] = "",
     method: Annotated[str, typer.Option(help="The method that the ablation target changes.")] = "reliamatch",
     changes: Annotated[str, typer.Option(help="Ablations, parted by semicolons: 'tau0=0.9; alpha=0.5'.")] = "",
     confidence_control: Annotated[bool, typer.Option(help="Add the confidence-only control to ablations.")] = True,
@@ -56,7 +56,7 @@ def queue(
 
     asked = Parameters(**{name: value for name, value in given.items() if name in Parameters.model_fields})
     if asked.changes and "ablation" not in (targets or ()):
-        raise ReliaMatchError("--changes belongs to the ablation target. To change every run, use --settings.")
+        raise ReliaMatchError("--changes belongs to the ablation target. To change every method, use --settings.")
     pending = Queue(runs(targets or (), asked), asked)
     if slurm and not only_list:
         from reliamatch.experiments.slurm import submit

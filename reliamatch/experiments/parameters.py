@@ -39,7 +39,7 @@ class Parameters(Validated):
     seeds: PositiveInt = 5  # a count: seeds 0 to 4
     datasets: tuple[str, ...] = ()
     methods: tuple[str, ...] = ()
-    settings: dict[str, Any] = Field(default_factory=dict)  # changes to every run
+    settings: dict[str, Any] = Field(default_factory=dict)  # changes to every method
 
     method: str = "reliamatch"  # the one that an ablation changes
     changes: tuple[dict[str, Any], ...] = ()  # one ablation each

@@ -41,8 +41,10 @@ TABLE_3 = [
 ]
 
 
-def in_paper(backbone: str, method: str, dataset: str) -> Quoted | None:
-    return PAPER[backbone].get(method, {}).get(dataset)
+def in_paper(backbone: str, row: str, dataset: str) -> Quoted | None:
+    """`row` is a method's id, or the name of a row of Table 3."""
+    rows = PAPER[backbone] | {name: {"cifar10": quoted} for name, _, quoted in TABLE_3}
+    return rows.get(row, {}).get(dataset)
 
 
 class Point(NamedTuple):

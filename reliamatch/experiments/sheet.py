@@ -130,6 +130,6 @@ def _caption(target: Target, lines: list[Line], asked: Parameters) -> list[str]:
         asked.budget_notice,
         f"Budget: {budget}. Network: {network}.",
         "Digits stands in for the paper's data sets." * digits,
-        f"Changed in every run: {spell(asked.settings)}." * bool(asked.settings),
+        f"Changed from each method's recipe: {spell(asked.settings)}." * bool(asked.settings),
         "This is far less training than the paper's, so it is evidence about direction only." * (budget != "paper"),
     ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from reliamatch.config import Settings
 from reliamatch.controls import control
+from reliamatch.data.benchmarks import DATASETS
 from reliamatch.errors import check_name
 from reliamatch.experiments import WHOLE_PAPER, published
 from reliamatch.experiments.parameters import Parameters
@@ -67,14 +68,14 @@ class LabelCounts(Target):
     def _rows(self, cell: "_Cell") -> Iterator[Row]:
         counts = (20, 30, 60, 120) if cell.dataset == "digits" else (500, 1000, 2000, 4000)
         for labels, method in product(counts, self.methods_for(cell.asked)):
-            yield Row(method_class(method).title, cell.settings(method, labels=labels))
+            yield cell.row(method, labels=labels)
 
 
 class Modules(Target):
     def _rows(self, cell: "_Cell") -> Iterator[Row]:
         yield cell.row("reliamatch")
-        for label, switches, quoted in published.TABLE_3:
-            yield Row(label, cell.settings("reliamatch", **switches), quoted if cell.dataset == "cifar10" else None)
+        for label, switches, _ in published.TABLE_3:
+            yield cell.row("reliamatch", label, **switches)
         yield cell.row("supervised")
 
 
@@ -104,14 +105,21 @@ class _Cell:
     backbone: str
 
     def settings(self, method: str, **changes: Any) -> Settings:
-        budget = self.asked.chosen_budget
-        changes = {"backbone": BUDGETS[budget].get("backbone", self.backbone)} | self.asked.settings | changes
+        budget, common = self.asked.chosen_budget, dict(self.asked.settings)
+        if "rounds" in common and recipe(method, budget, self.dataset).rounds == 1:
+            del common["rounds"]  # more rounds would add pseudo-labels to a method that has none, under its name
+        changes = {"backbone": BUDGETS[budget].get("backbone", self.backbone)} | common | changes
         options = {name.partition(".")[2]: changes.pop(name) for name in list(changes) if name.startswith("options.")}
         return with_own_code(recipe(method, budget, self.dataset, options=options, **changes))
 
-    def row(self, method: str) -> Row:
-        quoted = published.in_paper(self.backbone, method, self.dataset)
-        return Row(method_class(method).title, self.settings(method), quoted, self.backbone)
+    def row(self, method: str, label: str = "", **changes: Any) -> Row:
+        """The labels-only row is ReliaMatch's control. A published value belongs to the paper's label count."""
+        supervised = method == "supervised"
+        settings = control(self.settings("reliamatch", **changes)) if supervised else self.settings(method, **changes)
+        quoted = None
+        if settings.labels == DATASETS[self.dataset].labels:
+            quoted = published.in_paper(self.backbone, label or method, self.dataset)
+        return Row(label or method_class(method).title, settings, quoted, self.backbone)
 
 
 TARGETS = {

@@ -1,5 +1,6 @@
 """Trains one run at a time on one device, in this process or in a long-lived one that keeps its compiled code."""
 
+import gc
 import multiprocessing
 import signal
 import time
@@ -136,3 +137,4 @@ def _serve(connection: Connection, bench: Bench, threads: int) -> None:
     with suppress(EOFError, OSError):  # the queue is gone
         while values := connection.recv():
             connection.send(bench.attempt(Settings(**values), connection.send))
+            gc.collect()  # free the run's CUDA graph now, and not while the next one is being recorded
