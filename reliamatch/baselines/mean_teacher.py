@@ -15,8 +15,8 @@ class MeanTeacher(Method):
     id = "mean-teacher"
     title = "Mean Teacher"
     note = (
-        "The SVHN cell is Oliver et al.'s, whose CIFAR-10 figure is 15.87 ± 0.28 (as the Manifold Mixup paper quotes it). "
-        "The MixMatch paper's rerun has 10.36 ± 0.25."
+        "The SVHN cell is Oliver et al.'s, whose CIFAR-10 figure is 15.87 ± 0.28, and MixMatch's rerun has "
+        "10.36 ± 0.25. Both were read in secondary copies."
     )
     views = ("weak", "weak")
 
