@@ -62,7 +62,7 @@ def scan(root: Path, paths: Sequence[str], network: Network | None, cache_folder
     """Without a network the files are only decoded, and the features have no columns."""
     identity, unreadable = network.identity if network else "none", dict[str, str]()
     with open_cache(cache_folder) as cache:
-        contents = _contents(cache, root, paths, unreadable)
+        contents = file_contents(cache, root, paths, unreadable)
         known = {content for (content,) in cache.execute("SELECT content FROM pictures WHERE network = ?", [identity])}
         new = {path: content for path, content in contents.items() if content not in known}
         for batch in _embed(root, list(new), network, unreadable):
@@ -80,7 +80,7 @@ def scan(root: Path, paths: Sequence[str], network: Network | None, cache_folder
     return Scan(readable, digests, torch.from_numpy(matrix), dict(sorted(unreadable.items())))
 
 
-def _contents(
+def file_contents(
     cache: sqlite3.Connection, root: Path, paths: Sequence[str], unreadable: dict[str, str]
 ) -> dict[str, bytes]:
     """A digest of each file's bytes, so that a file moved to another class keeps its features.
