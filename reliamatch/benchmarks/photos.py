@@ -34,9 +34,7 @@ from reliamatch.runtime import Runtime
 from reliamatch.storage import write_atomically
 
 app = typer.Typer(add_completion=False, help=__doc__)
-Data = Annotated[
-    Path, typer.Option(help="Where torchvision keeps its data sets. Image folders and features go here too.")
-]
+Data = Annotated[Path, typer.Option(help="For torchvision's data sets, their image folders and features.")]
 DATA, OUT = Path("data"), Path("paper_results/photos")
 
 SOURCES = {"cifar10": torchvision.datasets.CIFAR10, "fashion-mnist": torchvision.datasets.FashionMNIST}
@@ -73,19 +71,17 @@ def label_spreading(features: Tensor, labels: Tensor, test: Tensor, *, neighbour
     return model.fit(F.normalize(features).numpy(), labels.numpy()).predict(F.normalize(test).numpy())
 
 
+# The first of each has scikit-learn's default settings.
 RIVALS: dict[str, list[partial]] = {
     "SelfTraining": [
         partial(self_training, unit=unit, c=c, threshold=threshold)
-        for unit, c, threshold in [
-            (False, 1, 0.75),
-            (False, 1, 0.95),
-            (False, 0.01, 0.75),
-            (False, 0.01, 0.5),
-            (True, 10, 0.75),
-            (True, 10, 0.5),
-            (True, 100, 0.75),
-            (True, 100, 0.9),
+        for unit, c, thresholds in [
+            (False, 1, (0.75, 0.95)),
+            (False, 0.01, (0.75, 0.5)),
+            (True, 10, (0.75, 0.5)),
+            (True, 100, (0.75, 0.9)),
         ]
+        for threshold in thresholds
     ],
     "LabelSpreading": [
         partial(label_spreading, neighbours=neighbours, alpha=alpha)
@@ -195,7 +191,8 @@ def accuracy(dataset: str, data: Data = DATA, out: Path = OUT) -> None:
         rows += [facts | {"method": row["method"]} | row for row in draw.ours(facts["seed"])]
         for name, methods in RIVALS.items():
             best = next(method for method in methods if str(method.keywords) == tuned[facts["case"], name].idxmin())
-            rows.append(facts | {"method": name} | draw.rival(best))
+            for kind, method in ("default", methods[0]), ("tuned", best):
+                rows.append(facts | {"method": f"{name}, {kind}"} | draw.rival(method))
     record(out / f"{dataset}.csv", rows, ["case", "method"], ["error", "balanced_error"])
 
 

@@ -1,5 +1,6 @@
 """`check`, `fit` and `predict`. The command line passes its arguments straight to these."""
 
+import html
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,11 @@ class Result:
     @property
     def report(self) -> Path:
         return self.folder / results.REPORT
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the report, in a frame so that their styles stay apart."""
+        page = html.escape(self.report.read_text(encoding="utf-8"))
+        return f'<iframe srcdoc="{page}" title="Report" sandbox style="width: 100%; height: 900px; border: 0"></iframe>'
 
     def __repr__(self) -> str:
         lines = [self.outcome.headline, self.outcome.explanation, count_statuses(self.predictions)]

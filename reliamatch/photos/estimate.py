@@ -13,8 +13,9 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from reliamatch.data.training import UNLABELED
+from reliamatch.filters import class_anchors
 
-NEAR_COPY = 0.95  # the cosine similarity of centred features above which two pictures count as one
+NEAR_COPY = 0.27  # two pictures count as one below this share of the typical distance within a class
 NEVER = -1  # the fold of an image that is never held out
 Z = 1.96
 
@@ -46,15 +47,17 @@ def difference(hits: Tensor, other_hits: Tensor) -> Interval:
     return Interval(100 * (wins - losses) / count, 100 * max(-1, middle - reach), 100 * min(1, middle + reach))
 
 
-def near_copies(features: Tensor) -> np.ndarray:
+def near_copies(features: Tensor, labels: Tensor) -> np.ndarray:
     """A group number for each row. Resized or recompressed copies and bursts of one scene share theirs."""
-    unit, pairs = F.normalize(features), []
-    for start in range(0, len(unit), 512):
-        close = (unit[start : start + 512] @ unit[start:].T).topk(min(8, len(unit) - start))
-        rows, ranks = (close.values > NEAR_COPY).nonzero().T
+    count, classes, pairs = len(labels), int(labels.max()) + 1, []
+    scatter = (features - class_anchors(features, labels, classes)[labels]).square().sum().item()
+    typical = math.sqrt(2 * scatter / max(1, count - classes))
+    for start in range(0, count, 512):
+        close = torch.cdist(features[start : start + 512], features[start:]).topk(min(8, count - start), largest=False)
+        rows, ranks = (close.values < NEAR_COPY * typical).nonzero().T
         pairs.append(start + torch.stack([rows, close.indices[rows, ranks]]))
     first, second = torch.cat(pairs, dim=1).numpy()
-    return connected_components(coo_array((np.ones(len(first)), (first, second)), (len(unit),) * 2), directed=False)[1]
+    return connected_components(coo_array((np.ones(len(first)), (first, second)), (count, count)), directed=False)[1]
 
 
 def deal_folds(labels: Tensor, groups: np.ndarray, count: int, seed: int) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reliamatch.data.training import UNLABELED, TrainingData
 from reliamatch.loop import Loop
@@ -38,6 +38,11 @@ FINETUNING: dict[str, Any] = PLUS | {
     "magnitude": 0.5,
     "cutout": 0.25,
 }
+
+
+def _keep_statistics(norm: nn.Module, _: object) -> None:
+    """The head was fitted to the pretrained BatchNorm statistics, and small batches would only disturb them."""
+    norm.training = False
 
 
 def train_whole(
@@ -73,6 +78,9 @@ def train_whole(
             own = {"backbone": f"local-dir:{start}", "labels": int((known != UNLABELED).sum())}
             settings = recipe("reliamatch-plus", "cpu", "own", **FINETUNING | chosen | own)
             loop = Loop(data, settings, runtime=runtime, on_progress=lambda now: bar.update(now.images - bar.n))
+            for module in loop.trainer.model.modules():
+                if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                    module.register_forward_pre_hook(_keep_statistics)
             tuned.model.load_state_dict(loop.finish().backbone.state_dict())
         return tuned
 

@@ -53,6 +53,7 @@ class Network:
             if described.get("fixed_input_size"):
                 arguments = arguments | {"img_size": side}
             model = timm.create_model(source, pretrained=True, **arguments)
+            arguments = {key: value for key, value in arguments.items() if key != "num_classes"}  # we set our own
             network = cls(model.eval().requires_grad_(False).to(runtime.device), side, arguments, runtime)
             network.embed(torch.zeros(1, 3, side, side))
         except ReliaMatchError:

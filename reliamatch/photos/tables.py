@@ -6,7 +6,7 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import chain, islice
@@ -31,6 +31,7 @@ HEADERS = {
 }  # fmt: skip
 FORMULA = re.compile(r"'*(?![+-]?[\d.]+$)[=+\-@\t\r]")  # what a spreadsheet would evaluate
 NO_VALUE = {"#N/A", "#REF!", "#VALUE!", "#NAME?"}  # what a failed lookup leaves in a cell
+OPEN_QUOTE = ["\n"]  # stands for a row that never ends. Real cells are stripped, so none equals it
 
 Cells = tuple[int, list[str]]  # a row's number, and its cells
 
@@ -56,19 +57,21 @@ def read_table(path: Path, file_column: str | None = None, label_column: str | N
         raise ReliaMatchError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from None
     except OSError as error:
         raise ReliaMatchError(f"Could not read {path}: {error.strerror}.") from error
-    readings = {delimiter: _split(path, text, delimiter) for delimiter in "\t;,|"}
+    readings = {delimiter: _split(text, delimiter) for delimiter in "\t;,|"}
     return next(iter(_tables(path, readings, wanted).values()))()
 
 
-def _split(path: Path, text: str, delimiter: str) -> Iterator[Cells]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _split(text: str, delimiter: str) -> Iterator[Cells]:
+    reader = csv.reader(io.StringIO(text + "\n\n", newline=""), delimiter=delimiter, skipinitialspace=True)
     number = 1
     try:
         for cells in reader:
             yield number, [cell.strip() for cell in cells]
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise ReliaMatchError(f"{path}, row {number}: {error}. Is a quotation mark left open?") from error
+            last, number = number, reader.line_num + 1
+        if cells:  # the blank line that we added was swallowed
+            yield last, OPEN_QUOTE
+    except csv.Error:  # a cell of over 128 KiB
+        yield number, OPEN_QUOTE
 
 
 def _read_workbook(path: Path, wanted: dict[str, str | None]) -> list[Row]:
@@ -104,9 +107,12 @@ def _as_shown(cell: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _tables(path: Path, readings: dict[str, Iterator[Cells]], wanted: dict[str, str | None]) -> dict[str, Any]:
+def _tables(
+    path: Path, readings: dict[str, Iterator[Cells]], wanted: dict[str, str | None]
+) -> dict[str, Callable[[], list[Row]]]:
     """Of several sheets, or of one text split in several ways, those that are label tables, each ready to be read."""
-    tables, likely_headers = {}, [list[str]()]
+    tables: dict[str, Callable[[], list[Row]]] = {}
+    likely_headers: list[list[str]] = [[]]
     for name, reading in readings.items():
         filled = (row for row in reading if any(row[1]))
         top = list(islice(filled, HEADER_ROWS))
@@ -158,7 +164,7 @@ def _rows(path: Path, header: list[str], columns: dict[str, list[int]], body: It
         file, label = (cells[column] if column < len(cells) else "" for (column,) in columns.values())
         if is_text and columns["label"] == [(len(header) or 2) - 1] and any(cells[len(header) or 2 :]):
             raise ReliaMatchError(f"{path}, row {number}, has more cells than columns. Put its label in quotes.")
-        if "\n" in file + label or "\r" in file + label:
+        if cells == OPEN_QUOTE or "\n" in file + label or "\r" in file + label:
             raise ReliaMatchError(f"{path}, row {number}: a cell spans several lines. Is a quotation mark left open?")
         if cells != header and (file or label):
             label = label.removeprefix("'") if FORMULA.match(label) else label  # as `write_csv` marks text

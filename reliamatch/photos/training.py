@@ -38,7 +38,7 @@ class Learner:
 
     def folds(self, count: int) -> Tensor:
         given = self.labels != UNLABELED
-        groups = near_copies(self.features[given] - self.features.mean(dim=0))
+        groups = near_copies(self.features[given], self.labels[given])
         folds = torch.full_like(self.labels, NEVER)
         folds[given] = deal_folds(self.labels[given], groups, count, self.seed)
         return folds

@@ -1,0 +1,301 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+import timm
+import torch
+from photo_files import album, picture, save_backbone
+from PIL import Image
+
+from reliamatch import ReliaMatchError, cli, photos
+from reliamatch.experiments import notebooks
+from reliamatch.photos import finetuning, heads, scanning
+from reliamatch.photos.network import Head, Network
+
+CLASSES = {"=1+1": "red", "<b>": "green", "NA": "blue"}
+NAMES = {colour: name for name, colour in CLASSES.items()}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RELIAMATCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(heads, "STEPS", 40)
+        yield
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    return save_backbone(tmp_path_factory.mktemp("backbone"), depth=1, global_pool="avg")
+
+
+@pytest.fixture(scope="module")
+def fit(backbone):
+    return lambda root, out, **options: photos.fit(root, out=out, **{"backbone": backbone, "image_size": 32} | options)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory, fit):
+    root = album(tmp_path_factory.mktemp("photos"), CLASSES, labeled=6, unlabeled=20)
+    picture(root / "NA" / "mistake.png", "red", 77)
+    picture(root / "<img src=x>.png", "green", 78)
+    shutil.copy(root / "NA/0.png", root / "copy.png")
+    shutil.copy(picture(root / "NA/both.png", "blue", 79), root / "<b>/both.png")
+    (root / "<script>.jpg").touch()
+    before = contents(root)
+    result = fit(root, tmp_path_factory.mktemp("result"))
+    assert contents(root) == before
+    return result
+
+
+@pytest.fixture
+def small(tmp_path):
+    return album(tmp_path / "photos", {"cat": "red", "dog": "blue"}, labeled=2, unlabeled=2)
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """The names of the files that were decoded for embedding."""
+    names, read = [], scanning.read_picture
+    monkeypatch.setattr(scanning, "read_picture", lambda path, side: names.append(path.name) or read(path, side))
+    return names
+
+
+def pool_is_right(predictions):
+    pool = predictions[predictions["path"].str.startswith("unlabeled/")]
+    return len(pool) > 0 and list(pool["label"]) == [NAMES[path[10:].split("-")[0]] for path in pool["path"]]
+
+
+def test_every_image_gets_a_row(result):
+    assert pool_is_right(result.predictions)
+    table = pd.read_csv(result.folder / "predictions.csv", keep_default_na=False, index_col="path")
+    assert [path.removeprefix("./") for path in table.index] == result.inventory.images
+    rows = table[["label", "status", "rejected_by", "note"]].T.to_dict("list")
+    assert rows["./=1+1/0.png"] == ["'=1+1", "given", "", ""]
+    assert rows["NA/mistake.png"] == ["NA", "given", "", "looks like =1+1"]
+    assert rows["copy.png"] == ["NA", "given", "", "copy of NA/0.png"]
+    assert rows["NA/both.png"] == rows["<b>/both.png"] == ["NA", "review", "conflict", "labeled both <b> and NA"]
+    assert rows["<script>.jpg"] == ["", "unreadable", "", "empty file"]
+    assert ((table["status"] == "review") == (table["rejected_by"] != "")).all()
+
+
+def test_the_report_is_self_contained_and_names_stay_text(result):
+    tags, text, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = text.append
+    parser.feed(result.report.read_text(encoding="utf-8"))
+    sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
+    assert sources and all(source.startswith("data:image/jpeg") for source in sources)
+    assert not {"script", "link", "a"} & {tag for tag, _ in tags}
+    assert {"<b>", "mistake.png", "<script>.jpg: empty file", result.outcome.headline} <= set(text)
+    assert str(result.inventory.root.parent) not in "".join(text)
+
+
+def test_predict_and_plain_timm_agree_with_fit(result, tmp_path):
+    root, path = result.inventory.root, "unlabeled/green-3.png"
+    again = photos.predict(result.folder, root, out=tmp_path / "new.csv")
+    pool = result.predictions["path"].str.startswith("unlabeled/")
+    pd.testing.assert_frame_equal(again[pool], result.predictions[pool])
+
+    model = timm.create_model(f"local-dir:{result.folder / 'model'}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    confidence, label = model(transform(Image.open(root / path))[None]).softmax(dim=1)[0].max(dim=0)
+    assert model.pretrained_cfg["label_names"][label] == "<b>"
+    assert confidence.item() == pytest.approx(again.set_index("path")["confidence"][path], abs=0.02)
+
+
+def test_a_rerun_embeds_only_what_changed(small, tmp_path, fit, embedded):
+    options = {"out": small / "result", "cache": tmp_path / "cache"}
+    first = fit(small, **options)
+    embedded.clear()
+    pd.testing.assert_frame_equal(fit(small, **options).predictions, first.predictions)
+    (small / "unlabeled/red-0.png").rename(small / "cat/moved.png")
+    assert fit(small, **options).inventory.counts == {"cat": 3, "dog": 2}
+    assert embedded == []
+
+    before = (small / "unlabeled/red-1.png").stat()
+    os.utime(picture(small / "unlabeled/red-1.png", "blue", 5), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert fit(small, **options).predictions.set_index("path")["label"]["unlabeled/red-1.png"] == "dog"
+    assert embedded == ["red-1.png"]
+    fit(small, **options, image_size=48)
+    assert len(embedded) == 1 + 8
+
+
+def test_an_interrupted_extraction_resumes(small, tmp_path, fit, embedded, monkeypatch):
+    monkeypatch.setitem(scanning.BATCH_PIXELS, "cpu", 2 * 32**2)
+    batches, as_batch = [], scanning.as_batch
+
+    def interrupt_the_third(pictures):
+        batches.append(pictures)
+        if len(batches) == 3:
+            raise KeyboardInterrupt
+        return as_batch(pictures)
+
+    monkeypatch.setattr(scanning, "as_batch", interrupt_the_third)
+    options = {"out": tmp_path / "result", "cache": tmp_path / "cache", "device": "cpu"}
+    with pytest.raises(KeyboardInterrupt):
+        fit(small, **options)
+    assert not (tmp_path / "result").exists()
+    embedded.clear()
+    fit(small, **options)
+    assert len(embedded) == 4
+
+
+def test_a_damaged_cache_is_named(small, tmp_path):
+    (tmp_path / scanning.CACHE_FILE).write_text("not a database, whatever its name says")
+    with pytest.raises(ReliaMatchError, match="Delete it, or pass --cache"):
+        photos.check(small, cache=tmp_path)
+
+
+def test_nothing_but_our_own_unchanged_files_is_replaced(small, tmp_path, fit):
+    out = fit(small, tmp_path / "result").folder
+    (out / "notes.txt").write_text("mine")
+    fit(small, out)
+    assert (out / "notes.txt").read_text() == "mine"
+    (out / "predictions.csv").write_text("my corrections")
+    before = contents(small) | contents(out)
+    for target, message in (small, "not a result"), (small / "cat/0.png", "not a result"), (out, "has been edited"):
+        with pytest.raises(ReliaMatchError, match=message):
+            fit(small, target)
+    for target in out / "notes.txt", out / "predictions.csv", small:
+        with pytest.raises(ReliaMatchError, match="Choose another --out"):
+            photos.predict(out, small, out=target)
+    assert contents(small) | contents(out) == before
+
+
+def test_a_half_replaced_result_is_refused_and_repaired(small, tmp_path, fit, monkeypatch):
+    out, replace = fit(small, tmp_path / "result").folder, Path.replace
+
+    def fail_on_the_exemplars(path, target):
+        if target == out / "exemplars.safetensors":
+            raise OSError(5, "Input/output error")
+        return replace(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(ReliaMatchError, match="Input/output error"):
+        patch.setattr(Path, "replace", fail_on_the_exemplars)
+        fit(small, out, image_size=48)
+    with pytest.raises(ReliaMatchError, match="missing or has changed"):
+        photos.predict(out, small)
+    assert len(photos.predict(fit(small, out).folder, small)) == 8
+
+
+def test_a_later_format_is_refused(result, tmp_path):
+    (tmp_path / "reliamatch.json").write_text(json.dumps({"format": "reliamatch-result/2"}))
+    with pytest.raises(ReliaMatchError, match="upgrade reliamatch"):
+        photos.predict(tmp_path, result.inventory.root)
+
+
+@pytest.mark.parametrize("unlabeled", [0, 20])
+def test_one_label_a_class(tmp_path, fit, unlabeled):
+    result = fit(album(tmp_path / "photos", CLASSES, 1, unlabeled), tmp_path / "result")
+    assert "Accuracy is unknown" in str(result)
+    assert pool_is_right(result.predictions) or not unlabeled
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_file_name_that_is_not_unicode(small, tmp_path, fit):
+    shutil.copy(picture(small / os.fsdecode(b"caf\xe9.png"), seed=8), small / "copy.png")
+    result = fit(small, tmp_path / "result")
+    assert b"caf\xe9.png,cat" in (result.folder / "predictions.csv").read_bytes()
+    assert "caf\ufffd.png = copy.png" in result.report.read_text(encoding="utf-8")
+
+
+def test_finetuning_trains_the_whole_network_without_held_out_images(tmp_path, fit, monkeypatch):
+    backbone, loops, loop = save_backbone(tmp_path / "cnn", "test_resnet"), [], finetuning.Loop
+    monkeypatch.setattr(finetuning, "Loop", lambda *args, **options: loops.append(args) or loop(*args, **options))
+    root = album(tmp_path / "photos", CLASSES, labeled=2, unlabeled=2)
+    result = fit(root, tmp_path / "result", backbone=backbone, finetune=True, steps=20, flip=False, colour=False)
+    assert [(len(data.labeled_ids), len(data.pool_ids)) for data, _ in loops] == [(4, 6)] * 3 + [(6, 6)]
+    assert not any(settings.flip or settings.colour for _, settings in loops)
+    assert result.outcome.delivered == "fine-tuned"
+    assert pool_is_right(result.predictions) and pool_is_right(photos.predict(result.folder, root))
+    before, after = (timm.create_model(f"local-dir:{path}", True) for path in (backbone, result.folder / "model"))
+    assert not before.conv1[0].weight.equal(after.conv1[0].weight)
+    assert before.bn1.running_mean.equal(after.bn1.running_mean)
+
+
+@pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "mobilenetv3_small_050"])
+def test_a_head_goes_into_other_architectures(tmp_path, cpu, name):
+    network, image = Network.open(str(save_backbone(tmp_path, name)), 32, cpu), torch.full((1, 3, 32, 32), 50)
+    features, identity = network.embed(image), network.identity
+    head = Head(torch.ones(2, features.shape[1]), torch.tensor([1.0, 2.0]))
+    network.set_head(head)
+    network.save(tmp_path / "saved", ["a", "b"])
+    reopened = Network.open(str(tmp_path / "saved"), None, cpu)
+    assert reopened.identity == identity
+    assert reopened.head.logits(reopened.embed(image)).equal(head.logits(features))
+
+
+def test_a_pickled_backbone_is_not_loaded(small, tmp_path, fit):
+    with pytest.raises(ReliaMatchError, match=r"model\.safetensors"):
+        fit(small, tmp_path / "result", backbone=save_backbone(tmp_path / "pickled", safe=False))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["reliamatch", *map(str, words)])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_the_three_commands(small, tmp_path, backbone, command):
+    assert command("check", small).startswith("8 images: 4 labeled in 2 classes, 4 unlabeled")
+    assert "Trained on the labels alone" in command("fit", small, "--out", tmp_path / "r", "--backbone", backbone)
+    for _ in range(2):
+        assert command("predict", tmp_path / "r", small / "cat", "--out", tmp_path / "p.csv").startswith("2 images")
+    assert list(pd.read_csv(tmp_path / "p.csv")["label"]) == ["cat", "cat"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("check missing", "missing is not a folder"),
+        ("check photos --labels missing.csv", "Could not read missing.csv"),
+        ("check photos --label-column a", "need a table"),
+        ("fit photos/cat --out r", "two classes"),
+        ("fit photos --out r --backbone resnet1", "Did you mean"),
+        ("fit photos --out r --backbone wrn28_2", "no pretrained weights"),
+        ("fit photos --out r --image-size 5000", "from 16 to 1024"),
+        ("fit photos --out r --seed -1", "seed=-1"),
+        ("predict photos photos --out p.csv", "not a result"),
+    ],
+)
+def test_errors_are_one_line(small, command, monkeypatch, words, message):
+    monkeypatch.chdir(small.parent)
+    printed = command(*words.split())
+    assert printed.startswith("error: ") and message in printed and "\n" not in printed
+    assert list(small.parent.iterdir()) == [small]
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, reliamatch.cli; print({'torch', 'numpy', 'pandas'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_notebook_runs_on_its_example(tmp_path, backbone):
+    parameters = {"OUT": str(tmp_path / "result"), "EXAMPLE": str(tmp_path / "example"), "EXAMPLE_IMAGES": 150}
+    papermill.execute_notebook(
+        notebooks.FOLDER / "09_your_own_images.ipynb",
+        tmp_path / "executed.ipynb",
+        parameters | {"BACKBONE": str(backbone), "IMAGE_SIZE": 32},
+        kernel_manager_class=notebooks.ThisInterpreter,
+        progress_bar=False,
+    )
+    assert len(pd.read_csv(tmp_path / "result" / "predictions.csv")) == 150
+    assert "<iframe" in nbformat.writes(nbformat.read(tmp_path / "executed.ipynb", 4))
