@@ -69,6 +69,13 @@ def test_ablations_are_paired_by_seed():
     assert confidence["removed_precision"] == pytest.approx(100 * 17 / 30)
 
 
+@pytest.mark.parametrize("target", ["table1", "figure5", "curves", "compute", "ablation"])
+def test_results_are_still_drawn_when_every_run_failed(target):
+    empty = sheet(target, [])
+    assert {cells["Ours"] for cells in tables.errors_table(empty).cells} == {"not run"}
+    assert all(any(draw(empty).files().values()) for draw in publish.DRAWINGS[target])
+
+
 def test_a_users_text_stays_text():
     text = "=1+1 | <b>*x*</b> \\input{a}_% $y$"
     files = Table("t", "Title", "", [{"Name": text}], [{"name": text, "change": -1.5}]).files()

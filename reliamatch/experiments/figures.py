@@ -137,7 +137,7 @@ def across_budgets(name: str, lines: list[Line], caption: str) -> Picture:
 
 
 def funnels(sheet: Sheet) -> Picture:
-    """The pool after each filter of the first selection, where every variant has the same model."""
+    """The pool after each filter of the first selection."""
     bars = [(line, stage) for line in sheet.measured for stage in pooled_stages(line, first=True)]
     figure, (axis,) = style.panels(size=(8.5, 1.9 + 0.26 * len(bars)))
     right = np.array([sum(stage.correct) / len(line.records) for line, stage in bars])
