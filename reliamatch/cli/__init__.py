@@ -16,7 +16,7 @@ def describe() -> None:
 
 
 for command in *photos.COMMANDS, *experiments.COMMANDS, speed.benchmark:
-    app.command()(command)
+    app.command()(command)  # type: ignore[type-var]
 
 
 def main() -> None:

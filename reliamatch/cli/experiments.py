@@ -1,9 +1,8 @@
 """The commands that reproduce the paper."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -124,4 +123,4 @@ def _assigned(parameters: list[str] | None) -> dict[str, str]:
     return dict(text.split("=", 1) for text in parameters or ())
 
 
-COMMANDS: list[Callable[..., Any]] = [demo, notebook, queue, merge, publish, tables]
+COMMANDS = [demo, notebook, queue, merge, publish, tables]

@@ -31,7 +31,7 @@ class ThisInterpreter(AsyncKernelManager):
     def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
         return [sys.executable, "-m", "ipykernel_launcher", "-f", self.connection_file, "--log-level=CRITICAL"]
 
-    async def start_kernel(self, **options: Any) -> None:
+    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
         """Pass Ctrl-C on to the kernel. papermill would shut it down before its runs had saved a checkpoint."""
         await super().start_kernel(**options)
         process = self.provisioner.process  # type: ignore[union-attr]
