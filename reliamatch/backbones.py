@@ -114,33 +114,6 @@ def small_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> Co
 
 
 @register_model
-def small_cnn_strided(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
-    """A candidate: a strided stem, with the savings spent on width."""
-    layers = [
-        _unit(_conv(in_chans, 32, 4, 2)),
-        _unit(_conv(32, 64), pool=True),
-        _unit(_conv(64, 64)),
-        _unit(_conv(64, 64)),
-        _unit(_conv(64, 160), pool=True),
-        _unit(_conv(160, 160)),
-    ]
-    return _network(layers, 160, pretrained, options)
-
-
-@register_model
-def small_cnn_wide(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
-    """A candidate: half as wide again."""
-    layers = [
-        _unit(_conv(in_chans, 32), pool=True),
-        _unit(_conv(32, 96), pool=True),
-        _unit(_conv(96, 96)),
-        _unit(_conv(96, 192), pool=True),
-        _unit(_conv(192, 192)),
-    ]
-    return _network(layers, 192, pretrained, options)
-
-
-@register_model
 def tiny_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
     """Three convolutions for 8-pixel digits."""
     layers = [_unit(_conv(in_chans, 16)), _unit(_conv(16, 32), pool=True), _unit(_conv(32, 64))]

@@ -68,6 +68,7 @@ class Settings(FilterSettings):
     budget: str = "paper"
     dataset: str = "cifar10"
     labels: PositiveInt = 4000
+    pool_imbalance: Annotated[float, Field(ge=1)] = 1.0  # thins a benchmark's pool: its first class over its last
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     backbone: str = "wrn28_2"
     pretrained: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 STRIDE, PADDING = (1, 2), (1, 1)
 
@@ -37,7 +38,7 @@ class PairedConvolution(torch.autograd.Function):
         x, weight = context.saved_tensors
         filters, inputs = weight.shape[:2]
         pairs = _regroup(gradient, 2 * filters)
-        left, right = nn.grad.conv2d_weight(x, (2 * filters, inputs, 3, 4), pairs, STRIDE, PADDING).chunk(2)
+        left, right = conv2d_weight(x, (2 * filters, inputs, 3, 4), pairs, STRIDE, PADDING).chunk(2)
         to_input = _convolve_pairs(gradient, weight.flip(2, 3).transpose(0, 1)) if context.needs_input_grad[0] else None
         return to_input, left[..., :3] + right[..., 1:]
 

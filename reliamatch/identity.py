@@ -4,15 +4,13 @@ import dis
 import functools
 import hashlib
 import sys
-import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-
-INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 def describe(thing: Any) -> str:
@@ -29,8 +27,14 @@ def is_library_code(thing: Any) -> bool:
     package = name.split(".")[0]
     if package == "__main__":
         return False
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package == "reliamatch" or package in sys.stdlib_module_names or file.startswith(INSTALLED)
+    return package == "reliamatch" or package in sys.stdlib_module_names or _is_installed(package)
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    """Wherever pip puts a package, it puts its metadata beside it."""
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return file is not None and any(Path(file).parents[file.endswith("__init__.py")].glob("*.dist-info"))
 
 
 def _parts(thing: Any, seen: dict[int, Any]) -> Iterator[str | bytes]:

@@ -16,7 +16,7 @@ from reliamatch.method import Method
 # Changes to the paper's recipe, which `Settings` has as its defaults. docs/tuning.md shows how they were chosen.
 BUDGETS: dict[str, dict[str, Any]] = {
     "paper": {},
-    "short": {"images": 20_000_000, "first_round": 0.5, "last_round": 3},
+    "short": {"images": 20_000_000, "rounds": 4, "first_round": 0.5, "last_round": 2},
     "cpu": {
         "backbone": "small_cnn",
         "images": 1_000_000,
@@ -24,7 +24,8 @@ BUDGETS: dict[str, dict[str, Any]] = {
         "rounds": 3,
         "first_round": 1,
         "last_round": 2,
-        "operations": 0,
+        "magnitude": 0.5,
+        "cutout": 0,
         "curve_points": 12,
     },
     "demo": {
@@ -40,6 +41,31 @@ BUDGETS: dict[str, dict[str, Any]] = {
         "cutout": 0.25,
         "curve_points": 20,
     },
+}
+
+# reliamatch-plus: one schedule with no restart, and soft labels for the whole pool, drawn anew each round.
+PLUS: dict[str, Any] = {
+    "restart": False,
+    "permanent": False,
+    "feature_filter": False,
+    "pseudo_label_filter": False,
+    "soft_labels": 0.5,
+    "prior_tolerance": 0.35,  # the labels' class shares are assumed only of a pool that plainly has them
+    "class_weights": False,  # in a long-tailed pool they let rare classes grow into common ones
+    "mixup": 1,
+    "ema": 0.02,
+    "optimizer": "muon",
+    "schedule": "linear",
+    "last_round": 1,
+    "cutout": 0,
+}
+PLUS_LONG = {"batch_size": 1024, "labeled_share": 0.2, "magnitude": 0.7, "pool_view": "mirror"}
+PLUS_BRIEF = {"labeled_share": 0.3, "operations": 1, "pool_view": "plain", "first_round": 2}
+PLUS_BY_BUDGET: dict[str, dict[str, Any]] = {
+    "paper": PLUS_LONG | {"rounds": 150, "first_round": 5},
+    "short": PLUS_LONG | {"rounds": 36, "first_round": 3},
+    "cpu": PLUS_BRIEF | {"rounds": 6, "batch_size": 256},
+    "demo": PLUS_BRIEF | {"rounds": 12},
 }
 
 
@@ -58,19 +84,7 @@ class ReliaMatchPlus(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
-        return base.replace(
-            restart=False,
-            permanent=False,
-            threshold="class-share",
-            first_share=0.3,
-            last_share=0.9,
-            labeled_share=0.25,
-            ema=0.02,
-            rounds=8,
-            first_round=1,
-            last_round=1,
-            pool_view="plain",
-        )
+        return base.replace(**PLUS | PLUS_BY_BUDGET[base.budget])
 
 
 def methods() -> dict[str, type[Method]]:

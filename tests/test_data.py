@@ -35,6 +35,14 @@ def test_the_seed_names_the_split_but_not_the_test_set(digits):
     assert torch.cat(list(digits.split.values())).sort().values.equal(torch.arange(1797 - 500))
 
 
+def test_a_long_tail_thins_only_the_pool(digits):
+    thinned = load_benchmark("digits", pool_imbalance=20)
+    counts = thinned.true_labels[thinned.data.pool_ids].bincount()
+    assert counts[0] / counts[-1] == pytest.approx(20, abs=3)
+    assert thinned.split["labeled"].equal(digits.split["labeled"])
+    assert thinned.data.images[thinned.data.labeled_ids].equal(digits.data.images[digits.data.labeled_ids])
+
+
 @pytest.fixture
 def generated(tmp_path, monkeypatch):
     """Small files in the official formats. Image i is red i, green 200, blue its label."""

@@ -48,8 +48,13 @@ class Benchmark:
         return fingerprint(self.true_labels, *self.test, note=self.data.fingerprint)
 
 
-def load_benchmark(name: str, labels: int | None = None, seed: int = 0, root: str | Path = "data") -> Benchmark:
-    """Load a data set, downloading it to `root` if need be, and keep `labels` of its labels."""
+def load_benchmark(
+    name: str, labels: int | None = None, seed: int = 0, root: str | Path = "data", pool_imbalance: float = 1
+) -> Benchmark:
+    """Load a data set, downloading it to `root` if need be, and keep `labels` of its labels.
+
+    A `pool_imbalance` of 20 gives the pool a long tail: each class keeps less of it, down to a twentieth for the last.
+    """
     dataset = DATASETS[check_name("data set", name, DATASETS)]
     train, test, classes = read_dataset(name, Path(root).resolve())
     labels = dataset.labels if labels is None else labels
@@ -59,10 +64,15 @@ def load_benchmark(name: str, labels: int | None = None, seed: int = 0, root: st
 
     validation, rest = stratified_split(train.labels, dataset.validation, derive_seed(seed, "validation"))
     labeled, pool = stratified_split(train.labels[rest], labels, derive_seed(seed, "labeled"))
-    true_labels = train.labels[rest]
-    given = true_labels.index_fill(0, pool, UNLABELED)
-    data = TrainingData(train.images[rest], given, classes, Labeled(train.images[validation], train.labels[validation]))
-    split = {"labeled": rest[labeled], "pool": rest[pool], "validation": validation}
+    labeled, pool = rest[labeled], rest[pool]
+    shares = pool_imbalance ** -np.linspace(0, 1, len(classes))
+    pool = pool[_places(train.labels[pool].numpy(), np.arange(len(pool))) < shares[train.labels[pool].numpy()]]
+
+    rows = torch.cat([labeled, pool]).sort().values
+    true_labels = train.labels[rows]
+    given = true_labels.masked_fill(torch.isin(rows, pool), UNLABELED)
+    data = TrainingData(train.images[rows], given, classes, Labeled(train.images[validation], train.labels[validation]))
+    split = {"labeled": labeled, "pool": pool, "validation": validation}
     return Benchmark(name, data, true_labels, test, split)
 
 
@@ -74,12 +84,17 @@ def stratified_split(labels: Tensor, count: int, seed: int) -> tuple[Tensor, Ten
     classes = labels.numpy()
     # NumPy promises that RandomState's stream never changes, so a seed names the same split for good.
     shuffled = np.random.RandomState(seed % 2**32).permutation(len(classes))
-    place = np.empty(len(classes))
-    for label in np.unique(classes):
-        members = shuffled[classes[shuffled] == label]
-        place[members] = np.arange(len(members)) / len(members)
-    order = shuffled[place[shuffled].argsort(kind="stable")]
+    order = shuffled[_places(classes, shuffled)[shuffled].argsort(kind="stable")]
     return torch.from_numpy(np.sort(order[:count])), torch.from_numpy(np.sort(order[count:]))
+
+
+def _places(classes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """For each row, the share of its class that comes before it in `order`."""
+    places = np.empty(len(classes))
+    for label in np.unique(classes):
+        members = order[classes[order] == label]
+        places[members] = np.arange(len(members)) / len(members)
+    return places
 
 
 @lru_cache(maxsize=2)

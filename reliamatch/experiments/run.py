@@ -80,7 +80,7 @@ def run(
 
 
 def benchmark_for(settings: Settings, root: str | Path) -> Benchmark:
-    return load_benchmark(settings.dataset, settings.labels, settings.seed, root)
+    return load_benchmark(settings.dataset, settings.labels, settings.seed, root, settings.pool_imbalance)
 
 
 def model_path(out: str | Path, settings: Settings, run_id: str) -> Path:
