@@ -17,7 +17,7 @@ from reliamatch.errors import ReliaMatchError
 # A researcher's own filter: (features, probabilities, anchors) -> one bool for each pool image.
 Filter = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-CHUNK = 8192  # rows compared with the anchors at once, which bounds the memory used
+CHUNK = 2048  # rows compared with the anchors at once, which bounds the memory used
 EPSILON = 1e-8  # Eq. 7's guard against division by zero
 
 
@@ -58,8 +58,10 @@ def class_anchors(features: Tensor, labels: Tensor, classes: int) -> Tensor:
 def nearest_anchor(features: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
     """Eq. 3: each image's highest cosine similarity to an anchor, and that anchor's class."""
     directions = F.normalize(anchors).T
-    best = [(F.normalize(chunk) @ directions).max(dim=1) for chunk in features.split(CHUNK)]
-    return torch.cat([chunk.values for chunk in best]), torch.cat([chunk.indices for chunk in best])
+    similarity, labels = features.new_empty(len(features)), features.new_empty(len(features), dtype=torch.long)
+    for chunk, *out in zip(features.split(CHUNK), similarity.split(CHUNK), labels.split(CHUNK), strict=True):
+        torch.max(F.normalize(chunk) @ directions, dim=1, out=tuple(out))
+    return similarity, labels
 
 
 def similarity_thresholds(features: Tensor, labels: Tensor, anchors: Tensor, settings: FilterSettings) -> Tensor:
