@@ -1,9 +1,9 @@
 """Commands for a user's own images."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from reliamatch import photos as api
@@ -19,6 +19,12 @@ Cache = Annotated[Path | None, Option(help="Where features are kept. Default: RE
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: the fastest.")]
 
 
+def _say(summary: object) -> None:
+    """A console that cannot show a class's name gets its escape codes."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(summary).encode(encoding, "backslashreplace").decode(encoding))
+
+
 def check(
     photos: Photos,
     labels: Labels = None,
@@ -29,7 +35,7 @@ def check(
 ) -> None:
     """List a folder's classes and any problems with its files."""
     inventory = api.check(photos, labels, file_column=file_column, label_column=label_column, cache=cache)
-    typer.echo(inventory.summary(None) if everything else inventory)
+    _say(inventory.summary(None) if everything else inventory)
     inventory.require_classes()
 
 
@@ -51,7 +57,7 @@ def fit(
 ) -> None:
     """Train on your own partly labeled images."""
     result = api.fit(**locals())
-    typer.echo(f"{result.inventory}\n\n{result}")
+    _say(f"{result.inventory}\n\n{result}")
 
 
 def predict(
@@ -65,7 +71,7 @@ def predict(
     from reliamatch.photos.commands import count_statuses
 
     predictions = api.predict(result, photos, out=out, device=device, cache=cache)
-    typer.echo(f"{count_statuses(predictions)}\nPredictions: {out}")
+    _say(f"{count_statuses(predictions)}\nPredictions: {out}")
 
 
 COMMANDS = [check, fit, predict]

@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 from reliamatch.errors import ReliaMatchError
 from reliamatch.photos.pictures import SUFFIXES
-from reliamatch.photos.tables import Row
+from reliamatch.photos.tables import POOL, Row
 
 MAX_IMAGES = 1_000_000
 RESULT_STAMP = "reliamatch.json"  # marks a folder that `fit` wrote
 CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "system volume information"}
-POOL, WRAPPERS = {"unlabeled", "unlabelled"}, {"labeled", "labelled"}
+WRAPPERS = {"labeled", "labelled"}
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 

@@ -30,7 +30,8 @@ HEADERS = {
               r"(label|class|category)id|choice|target|tag|species|breed|type|annotation|diagnosis"),
 }  # fmt: skip
 FORMULA = re.compile(r"'*(?![+-]?[\d.]+$)[=+\-@\t\r]")  # what a spreadsheet would evaluate
-NO_VALUE = {"#N/A", "#REF!", "#VALUE!", "#NAME?"}  # what a failed lookup leaves in a cell
+POOL = {"unlabeled", "unlabelled"}  # as a label or a folder
+NO_LABEL = POOL | {"#n/a", "#ref!", "#value!", "#name?"}  # and what a failed lookup leaves in a cell
 OPEN_QUOTE = ["\n"]  # stands for a row that never ends. Real cells are stripped, so none equals it
 
 Cells = tuple[int, list[str]]  # a row's number, and its cells
@@ -164,11 +165,11 @@ def _rows(path: Path, header: list[str], columns: dict[str, list[int]], body: It
         file, label = (cells[column] if column < len(cells) else "" for (column,) in columns.values())
         if is_text and columns["label"] == [(len(header) or 2) - 1] and any(cells[len(header) or 2 :]):
             raise ReliaMatchError(f"{path}, row {number}, has more cells than columns. Put its label in quotes.")
-        if cells == OPEN_QUOTE or "\n" in file + label or "\r" in file + label:
+        if is_text and (cells == OPEN_QUOTE or "\n" in file + label or "\r" in file + label):
             raise ReliaMatchError(f"{path}, row {number}: a cell spans several lines. Is a quotation mark left open?")
         if cells != header and (file or label):
             label = label.removeprefix("'") if FORMULA.match(label) else label  # as `write_csv` marks text
-            rows.append(Row(number, file, "" if label in NO_VALUE else label))
+            rows.append(Row(number, file, "" if label.lower() in NO_LABEL else label))
     return rows
 
 
