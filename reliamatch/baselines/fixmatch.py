@@ -19,7 +19,7 @@ class FixMatch(Method):
     @classmethod
     def configure(cls, base: Settings) -> Settings:
         full = base.budget in ("paper", "short")
-        return base.replace(
+        settings = base.replace(
             rounds=1,
             view="weak",
             batch_size=64 if full else 32,
@@ -28,6 +28,9 @@ class FixMatch(Method):
             ema=0.01,
             options={"threshold": 0.95, "weight": 1.0},
         )
+        if base.budget == "cpu":  # as for reliamatch-plus, Muon is better on validation data in so short a run
+            return settings.replace(optimizer="muon", schedule="linear", batch_size=64, unlabeled_batch=96)
+        return settings
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         labeled, weak, strong = together(net, batch.x, *batch.views)

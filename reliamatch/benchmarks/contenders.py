@@ -5,8 +5,9 @@ import random
 import sys
 import tempfile
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
-from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -84,7 +85,7 @@ def dataloader(data: TrainingData, settings: Settings, runtime: Runtime) -> Iter
 def usb(root: Path, settings: Settings, runtime: Runtime) -> Iterator[int]:
     """Microsoft's USB (`pip install semilearn`): its own FixMatch, WRN-28-2, loaders and hooks, in mixed precision."""
     for logger in ("aim", "wandb"):  # it imports both tracking services even when, as here, neither is used
-        sys.modules.setdefault(logger, ModuleType(logger))
+        sys.modules.setdefault(logger, module_from_spec(ModuleSpec(logger, None)))
     import semilearn
 
     with tempfile.TemporaryDirectory() as scratch:
