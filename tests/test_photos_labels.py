@@ -219,7 +219,17 @@ def test_duplicates_count_once_and_conflicts_lose_their_label(tmp_path, check):
 
 def test_a_table_replaces_the_folders_and_its_spellings_merge(tmp_path, check):
     album(tmp_path / "photos", {"may": "red"}, labeled=7)
-    rows = "0.png,Cat", "1.png,cat", "2.png,cat ", "3.png,", "6.png,Unlabeled", "4.png,dog", "5.png,dog", "5.png,cat", "9.png,dog"
+    rows = (
+        "0.png,Cat",
+        "1.png,cat",
+        "2.png,cat ",
+        "3.png,",
+        "6.png,Unlabeled",
+        "4.png,dog",
+        "5.png,dog",
+        "5.png,cat",
+        "9.png,dog",
+    )
     (tmp_path / "labels.csv").write_text("\n".join(["file,label", *rows]))
     found = check(tmp_path / "labels.csv")
     assert (found.counts, found.unlabeled, list(found.conflicts)) == ({"cat": 3, "dog": 1}, 3, ["may/5.png"])

@@ -37,7 +37,7 @@ def submit(queue: Queue, partition: str, minutes: int, gpus: int, options: Mappi
     try:
         import submitit
     except ImportError:
-        raise ReliaMatchError("Submitting to Slurm needs submitit: pip install 'reliamatch[slurm]'.") from None
+        raise ReliaMatchError("Submitting to Slurm needs submitit: pip install submitit") from None
 
     asked = queue.asked.replace(out=queue.asked.out.resolve(), data=queue.asked.data.resolve())
     families: dict[str, list[Settings]] = {}
