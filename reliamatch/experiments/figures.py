@@ -116,7 +116,7 @@ def compute(sheet: Sheet) -> Picture:
         by_time.set_xlim(left=0)
         _finish(by_images, "Images trained", "Error (%)")
         _finish(by_time, "Seconds, compiling apart", VALIDATION_ERROR)
-        worst = max(line.errors.mean for line in lines if line.records)
+        worst = max(line.errors.mean or 0 for line in lines)
         for axis in by_images, by_time:  # a restart's spike would flatten the differences that matter
             axis.set_ylim(top=min(axis.get_ylim()[1], 2.5 * worst + 1))
     legend = "A curve is one seed's validation error, and a large mark is the mean test error."
