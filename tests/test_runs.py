@@ -62,7 +62,9 @@ def interrupt_in_round_two(progress):
         signal.raise_signal(signal.SIGINT)
 
 
-def test_ctrl_c_resumes_inside_the_round(tmp_path, cpu, unbroken):
+def test_ctrl_c_resumes_inside_the_round(tmp_path, cpu, unbroken, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         reliamatch.run(recipe(**QUICK), tmp_path, runtime=cpu, on_progress=interrupt_in_round_two)
     seen = []
