@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from reliamatch.classifier import Classifier
 from reliamatch.data.training import TrainingData
-from reliamatch.errors import ReliaMatchError
 from reliamatch.filters import Filter
 from reliamatch.history import History
 from reliamatch.loop import Loop
@@ -42,8 +41,6 @@ def fit(
     `changes` are fields of `Settings`, such as `images=`, the budget.
     """
     data = TrainingData.from_arrays(images, labels, validation, classes)
-    if method == "all-labels" and len(data.pool_ids):
-        raise ReliaMatchError("all-labels needs a label for every image.")
     settings = recipe(method, budget, "own", **changes | {"labels": len(data.labeled_ids), "flip": flip})
     runtime = Runtime.detect(device)
     loop = Loop(data, settings, filters=filters, runtime=runtime, checkpoints=checkpoints, time_limit=time_limit)

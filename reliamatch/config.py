@@ -55,7 +55,7 @@ class FilterSettings(Validated):
     threshold: Literal["capped", "printed", "sigmoid", "class-share", "pool-share"] = "capped"
     first_share: Share = 0.2
     last_share: Share = 1.0
-    prior_tolerance: Amount = 0.0  # see filters.pool_resembles_labels. 0 never assumes a class prior
+    prior_tolerance: Amount = 0.0  # see extras.pool_resembles_labels. 0 never assumes a class prior
     count_matched: bool = False  # a control: admit as many images as the filters would, by confidence alone
     pool_view: Literal["weak", "plain", "mirror"] = "weak"  # what the model sees when it scores the pool
     custom_filters: tuple[str, ...] = ()  # names and fingerprints of a researcher's own filters

@@ -4,21 +4,19 @@ docs/method.md explains each place where the paper is silent or cannot work as p
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reliamatch import extras
 from reliamatch.config import FilterSettings
-from reliamatch.errors import ReliaMatchError
-
-# A researcher's own filter: (features, probabilities, anchors) -> one bool for each pool image.
-Filter = Callable[[Tensor, Tensor, Tensor], Tensor]
+from reliamatch.extras import EPSILON, Filter
 
 CHUNK = 2048  # rows compared with the anchors at once, which bounds the memory used
-EPSILON = 1e-8  # Eq. 7's guard against division by zero
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,10 @@ class Evidence:
     probabilities: Tensor  # (pool, classes)
     labeled_features: Tensor  # (labeled, width)
     labels: Tensor  # (labeled,) given labels and permanent pseudo-labels
+
+    @cached_property
+    def aligned_probabilities(self) -> Tensor:
+        return extras.align(self.probabilities, self.labels)
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def similarity_thresholds(features: Tensor, labels: Tensor, anchors: Tensor, set
     own = torch.cat([F.cosine_similarity(chunk, anchors[classes]) for chunk, classes in pairs])
     thresholds = own.quantile(settings.anchor_quantile).repeat(len(anchors))
     if settings.anchor_per_class:
-        for label, members in _by_class(labels):
+        for label, members in extras.by_class(labels):
             if len(members) > 1:  # a lone image is its own anchor, and says nothing about the class's spread
                 thresholds[label] = own[members].quantile(settings.anchor_quantile)
     return settings.alpha * thresholds
@@ -103,40 +105,6 @@ def confidence_threshold(terms: dict[str, float], settings: FilterSettings) -> f
     return {"printed": printed, "capped": min(printed, settings.tau0), "sigmoid": terms["sigmoid"]}[settings.threshold]
 
 
-def most_confident(confidence: Tensor, count: int) -> Tensor:
-    """A mask of the `count` most confident images."""
-    best = confidence.argsort(descending=True, stable=True)[:count]
-    return torch.zeros_like(confidence, dtype=torch.bool).index_fill_(0, best, True)
-
-
-def confident_share(confidence: Tensor, groups: Tensor, share: float) -> Tensor:
-    """Not in the paper: the most confident share of each group, so that no class is starved."""
-    keep = torch.zeros_like(confidence, dtype=torch.bool)
-    for _, members in _by_class(groups):
-        keep[members] = most_confident(confidence[members], round(share * len(members)))
-    return keep
-
-
-def pool_resembles_labels(probabilities: Tensor, labels: Tensor, tolerance: float) -> bool:
-    """Not in the paper: whether the pool's predicted class shares are those of the labels, up to noise.
-
-    The measure is the standard deviation of their log ratios. A pool with a 20:1 tail is near 0.9.
-    """
-    classes = probabilities.shape[1]
-    predicted, given = (found.bincount(minlength=classes) + 1 for found in (probabilities.argmax(dim=1), labels))
-    return (predicted / given).log().std().item() < tolerance
-
-
-def align(probabilities: Tensor, labels: Tensor, passes: int = 20) -> Tensor:
-    """Not in the paper: rescale each class until the pool's mean prediction has the labels' class shares."""
-    prior = labels.bincount(minlength=probabilities.shape[1]) / len(labels)
-    scale = torch.ones_like(prior)
-    for _ in range(passes):
-        row_scale = (probabilities @ scale).clamp(min=EPSILON).reciprocal()
-        scale = prior / (row_scale @ probabilities / len(probabilities)).clamp(min=EPSILON)
-    return F.normalize(probabilities * scale, p=1)
-
-
 def select(
     evidence: Evidence,
     settings: FilterSettings | None = None,
@@ -147,14 +115,12 @@ def select(
 ) -> Selection:
     """Label the pool and pass it through the filters. `progress` is 0 at a run's first selection and 1 at its last."""
     settings = settings or FilterSettings()
-    probabilities = evidence.probabilities
-    aligned = (
-        previous.aligned  # decided once, by the only model that has seen no pseudo-label
+    aligned = (  # never in the paper. It is decided once, by the only model that has seen no pseudo-label
+        previous.aligned
         if previous
-        else pool_resembles_labels(probabilities, evidence.labels, settings.prior_tolerance)
+        else extras.pool_resembles_labels(evidence.probabilities, evidence.labels, settings.prior_tolerance)
     )
-    if aligned:
-        probabilities = align(probabilities, evidence.labels)
+    probabilities = evidence.aligned_probabilities if aligned else evidence.probabilities
     confidence, predicted = top_class(probabilities)
     anchors = class_anchors(evidence.labeled_features, evidence.labels, probabilities.shape[1])
 
@@ -162,44 +128,36 @@ def select(
     keep = torch.ones_like(labels, dtype=torch.bool)
     kept, thresholds = {"pool": keep}, {}
 
+    # Filter 1, Eqs. 3 and 4: the image is near an anchor, which gives it its label.
     if settings.feature_filter:
         similarity, labels = nearest_anchor(evidence.features, anchors)
-        if settings.similarity_filter:  # filter 1
+        if settings.similarity_filter:
             needed = similarity_thresholds(evidence.labeled_features, evidence.labels, anchors, settings)
             thresholds["similarity"] = needed.mean().item()
             keep = kept["similarity"] = keep & (similarity > needed[labels])
     near = keep
 
-    if settings.pseudo_label_filter:
-        if settings.feature_filter and settings.agreement_filter:  # filter 2, Eq. 9
-            keep = kept["agreement"] = keep & (predicted == labels)
-        if settings.confidence_filter:  # filter 3, Eq. 8
-            if settings.threshold in ("class-share", "pool-share"):
-                share = settings.first_share + progress * (settings.last_share - settings.first_share)
-                thresholds["share"] = share
-                groups = predicted if settings.threshold == "class-share" else torch.zeros_like(predicted)
-                confident = confident_share(confidence, groups, share)
-            else:
-                thresholds |= threshold_terms(evidence.ids[near], labels[near], confidence[near], previous)
-                thresholds["confidence"] = confidence_threshold(thresholds, settings)
-                confident = confidence > thresholds["confidence"]
-            keep = kept["confidence"] = keep & confident
+    # Filter 2, Eq. 9: the classifier gives the same label.
+    if settings.feature_filter and settings.pseudo_label_filter and settings.agreement_filter:
+        keep = kept["agreement"] = keep & (predicted == labels)
 
+    # Filter 3, Eqs. 6 to 8: the classifier is confident.
+    if settings.pseudo_label_filter and settings.confidence_filter:
+        if settings.threshold in ("class-share", "pool-share"):  # other methods' rules
+            share = thresholds["share"] = settings.first_share + progress * (settings.last_share - settings.first_share)
+            groups = predicted if settings.threshold == "class-share" else torch.zeros_like(predicted)
+            confident = extras.confident_share(confidence, groups, share)
+        else:
+            thresholds |= threshold_terms(evidence.ids[near], labels[near], confidence[near], previous)
+            thresholds["confidence"] = confidence_threshold(thresholds, settings)
+            confident = confidence > thresholds["confidence"]
+        keep = kept["confidence"] = keep & confident
+
+    # For ablations: a researcher's own filters, and the control that admits as many images by confidence alone.
     for own in filters:
-        name = getattr(own, "__name__", type(own).__name__)
-        mask = torch.as_tensor(own(evidence.features, probabilities, anchors), device=keep.device)
-        if mask.dtype != torch.bool or mask.shape != keep.shape:
-            raise ReliaMatchError(
-                f"The filter {name} must return {len(keep)} bools, one for each pool image, "
-                f"but returned {mask.dtype} of shape {tuple(mask.shape)}."
-            )
+        name, mask = extras.own_mask(own, evidence.features, probabilities, anchors)
         keep = kept[f"{name} ({len(kept)})" if name in kept else name] = keep & mask
-
     if settings.count_matched:
-        labels, kept = predicted, {"pool": kept["pool"], "count-matched": most_confident(confidence, int(keep.sum()))}
+        labels = predicted
+        kept = {"pool": kept["pool"], "count-matched": extras.most_confident(confidence, int(keep.sum()))}
     return Selection(evidence.ids, labels, confidence, kept, thresholds, aligned)
-
-
-def _by_class(labels: Tensor) -> list[tuple[int, Tensor]]:
-    """The positions of each class's members, from one sort however many classes there are."""
-    return list(enumerate(labels.argsort(stable=True).split(labels.bincount().tolist())))

@@ -13,7 +13,7 @@ from reliamatch.data.training import TrainingData
 from reliamatch.engine.batches import LabeledSet
 from reliamatch.engine.trainer import Span, Trainer
 from reliamatch.errors import ReliaMatchError
-from reliamatch.filters import Evidence, Filter, Selection, align, select
+from reliamatch.filters import Evidence, Filter, Selection, select
 from reliamatch.history import History, Round
 from reliamatch.recipes import method_class, with_own_code
 from reliamatch.runtime import Runtime
@@ -108,7 +108,7 @@ def transfer(labeled: LabeledSet, selection: Selection, evidence: Evidence, sett
     staying = len(labeled.ids) if settings.permanent else labeled.given
     soft = None
     if settings.soft_labels:
-        probabilities = align(evidence.probabilities, evidence.labels) if selection.aligned else evidence.probabilities
+        probabilities = evidence.aligned_probabilities if selection.aligned else evidence.probabilities
         soft = F.softmax(probabilities[admitted].log() / settings.soft_labels, dim=1)
         if settings.permanent and labeled.soft is not None:
             soft = torch.cat([labeled.soft, soft])

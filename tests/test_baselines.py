@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import reliamatch
-from reliamatch import Batch, Method, Runtime, TimeLimit, TrainingData, recipe
+from reliamatch import Batch, Method, ReliaMatchError, Runtime, TimeLimit, TrainingData, recipe
 from reliamatch.controls import augmentation, control
 from reliamatch.engine.trainer import Trainer, images_per_step
 from reliamatch.experiments.run import model_path
@@ -70,9 +70,15 @@ def test_only_all_labels_sees_hidden_labels(straight, digits, cpu, tmp_path):
     assert same(weights, other) == (record.settings.method != "all-labels")
 
 
+def test_all_labels_is_refused_where_labels_are_missing(digits, cpu):
+    with pytest.raises(ReliaMatchError, match="a label for every image"):
+        reliamatch.Loop(digits.data, recipe("all-labels"), runtime=cpu)
+
+
 def one_step(name, data, half_precision=False, **changes):
     """A trainer late in its run, and a batch for its loss."""
     settings = recipe(name, **changes)
+    data = replace(data, labels=data.labels.clamp(min=0)) if name == "all-labels" else data
     trainer = Trainer(data, settings, METHODS[name], Runtime(torch.device("cpu"), half_precision))
     trainer.method.refresh(lambda ids, view: trainer.embed(trainer.model, ids, view), 0.9)
     ids, pool_ids = data.labeled_ids[: settings.batch_size], data.pool_ids[: settings.unlabeled_batch]

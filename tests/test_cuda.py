@@ -1,5 +1,7 @@
 """The fast path. These skip without a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -39,7 +41,8 @@ def test_the_replayed_step_moves_the_weights_as_the_eager_step_does(digits, opti
 
 @pytest.mark.parametrize("method", reliamatch.methods())
 def test_every_method_is_replayed_and_never_waits_for_the_device(digits, method):
-    trainer, blocks = started(digits.data, recipe(method, operations=2), Runtime.detect(compile=False))
+    data = replace(digits.data, labels=digits.true_labels) if method == "all-labels" else digits.data
+    trainer, blocks = started(data, recipe(method, operations=2), Runtime.detect(compile=False))
     next(blocks)
     torch.cuda.set_sync_debug_mode("error")
     try:

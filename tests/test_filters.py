@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from torch import tensor
 
-from reliamatch import Evidence, FilterSettings, ReliaMatchError, Selection, filters, select
+from reliamatch import Evidence, FilterSettings, ReliaMatchError, Selection, extras, filters, select
 
 LABELED = tensor([[3.0, 4.0], [3.0, -4.0], [5.0, 12.0], [-5.0, 12.0]])
 LABELS = tensor([0, 0, 1, 1])
@@ -137,7 +137,7 @@ def test_chunking_and_feature_scale_change_nothing(seed, chunk):
 
 @given(st.integers(0, 10**6))
 def test_alignment_reaches_the_labels_shares(seed):
-    aligned = filters.align(random_evidence(seed).probabilities.sqrt(), tensor([0, 0, 0, 0, 1, 1, 2, 3]), passes=200)
+    aligned = extras.align(random_evidence(seed).probabilities.sqrt(), tensor([0, 0, 0, 0, 1, 1, 2, 3]), passes=200)
     assert aligned.mean(dim=0).tolist() == approx([0.5, 0.25, 0.125, 0.125], abs=1e-3)
 
 
@@ -145,5 +145,5 @@ def test_a_long_tailed_pool_is_not_aligned():
     def pool(*counts):
         return torch.eye(4).repeat_interleave(tensor(counts), dim=0)
 
-    assert filters.pool_resembles_labels(pool(90, 100, 110, 100), torch.arange(4), 0.3)
-    assert not filters.pool_resembles_labels(pool(200, 70, 30, 10), torch.arange(4), 0.3)
+    assert extras.pool_resembles_labels(pool(90, 100, 110, 100), torch.arange(4), 0.3)
+    assert not extras.pool_resembles_labels(pool(200, 70, 30, 10), torch.arange(4), 0.3)

@@ -6,7 +6,7 @@ Sohn et al., "FixMatch: Simplifying Semi-Supervised Learning with Consistency an
 import torch.nn.functional as F
 from torch import Tensor
 
-from reliamatch.baselines.common import together
+from reliamatch.baselines.common import is_long, together
 from reliamatch.config import Settings
 from reliamatch.method import Batch, Method, Network
 
@@ -18,7 +18,7 @@ class FixMatch(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
-        full = base.budget in ("paper", "short")
+        full = is_long(base)
         settings = base.replace(
             rounds=1,
             view="weak",

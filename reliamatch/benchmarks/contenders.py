@@ -20,20 +20,14 @@ from reliamatch import augment
 from reliamatch.backbones import create_backbone
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
-from reliamatch.engine.batches import LabeledSet
-from reliamatch.engine.trainer import Span, Trainer
+from reliamatch.engine.trainer import Trainer
 from reliamatch.recipes import method_class
 from reliamatch.runtime import Runtime
 
 
 def engine(data: TrainingData, settings: Settings, runtime: Runtime) -> Iterator[int]:
     """This package's trainer. With compiling and graphs off, it is also the well-tuned eager baseline."""
-    trainer, labeled = Trainer(data, settings, method_class(settings.method), runtime), LabeledSet.of(data)
-    trainer.build(labeled)
-    steps, before = range(trainer.total_steps), 0
-    for _ in trainer.train(labeled, Span(steps, steps), len(steps)):
-        yield (trainer.step - before) * trainer.images_per_step
-        before = trainer.step
+    yield from Trainer(data, settings, method_class(settings.method), runtime).bare_steps()
 
 
 class PillowImages(Dataset):

@@ -15,6 +15,7 @@ from reliamatch.benchmarks import contenders
 from reliamatch.config import Settings
 from reliamatch.data.benchmarks import read_dataset
 from reliamatch.data.training import UNLABELED, TrainingData
+from reliamatch.experiments.cost import images_per_second
 from reliamatch.recipes import recipe
 from reliamatch.runtime import Runtime
 
@@ -45,11 +46,7 @@ class Contender:
 
     def take_turn(self, seconds: float) -> None:
         self._advance(self.head_start)
-        images, began = 0, time.perf_counter()
-        while time.perf_counter() - began < seconds:
-            images += next(self.steps)
-        self.runtime.synchronize()
-        self.speeds.append(images / (time.perf_counter() - began))
+        self.speeds.append(images_per_second(self.steps, self.runtime, seconds))
 
     def _advance(self, count: int) -> None:
         for _ in range(count):

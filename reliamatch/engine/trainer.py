@@ -108,6 +108,14 @@ class Trainer:
             self.step, self.loss_steps = steps.stop, self.loss_steps + len(steps)
             yield
 
+    def bare_steps(self, pause_every: int | None = None) -> Iterator[int]:
+        """For timing: train on the given labels and do nothing else. Yields the images of each block."""
+        labeled, steps, before = LabeledSet.of(self.data), range(self.total_steps), self.step
+        self.build(labeled)
+        for _ in self.train(labeled, Span(steps, steps), pause_every or len(steps)):
+            yield (self.step - before) * self.images_per_step
+            before = self.step
+
     def _sources(self, labeled: LabeledSet, first_step: int) -> tuple[list[Source], Epochs]:
         pool = Epochs(max(1, len(self.pool_ids)), self.runtime, self.settings.seed, "pool", first_step)
         return sources(labeled, len(self.data.classes), self.settings, self.runtime, first_step), pool

@@ -2,15 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
-from reliamatch.engine.batches import LabeledSet
-from reliamatch.engine.trainer import Span, Trainer
+from reliamatch.engine.trainer import Trainer
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments import provenance
 from reliamatch.experiments.records import Record
@@ -37,15 +36,21 @@ class Costs:
 
     def seconds(self, settings: Settings) -> float | None:
         """For a whole run, compiling apart. None if there is nothing to go by."""
-        shape = settings.backbone, _side(settings)
-        alike = [record for record in self.timed if (record.settings.backbone, _side(record.settings)) == shape]
-        alike = [record for record in alike if record.settings.method == settings.method] or alike
-        if alike:
-            return settings.images * statistics.median(training_seconds(r) / r.images_trained for r in alike)
+        if recorded := estimate(settings, self.timed):
+            return recorded
+        shape = _shape(settings)
         if self.probe and shape not in self.probed:
             self.probed[shape] = _probe(settings, self.runtime)
         pace = self.probed.get(shape)
         return pace and settings.images * pace
+
+
+def estimate(settings: Settings, timed: Sequence[Record]) -> float | None:
+    """A run's seconds at the pace of these records of its network, and of its method if any are."""
+    alike = [record for record in timed if _shape(record.settings) == _shape(settings)]
+    alike = [record for record in alike if record.settings.method == settings.method] or alike
+    paces = [training_seconds(record) / record.images_trained for record in alike]
+    return settings.images * statistics.median(paces) if paces else None
 
 
 def training_seconds(record: Record) -> float:
@@ -60,27 +65,32 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
-def _side(settings: Settings) -> int:
-    return 8 if settings.dataset == "digits" else 32
+def _shape(settings: Settings) -> tuple[str, int]:
+    """The network, and the side of its images."""
+    return settings.backbone, 8 if settings.dataset == "digits" else 32
 
 
 def _probe(settings: Settings, runtime: Runtime) -> float | None:
     """Seconds for each image in uncompiled supervised steps on blank images, so nothing has to be downloaded."""
-    side, count = _side(settings), 2048
+    (_, side), count = _shape(settings), 2048
     images = torch.zeros(count, 1 if side == 8 else 3, side, side, dtype=torch.uint8)
     data = TrainingData(images, torch.arange(count) % 2, ("even", "odd"))
     batch = settings.batch_size if runtime.device.type == "cuda" else min(settings.batch_size, 128)
-    labeled, steps = LabeledSet.of(data), range(10_000)
     try:
-        plain = settings.replace(batch_size=batch, images=batch * len(steps), labeled_share=0, pretrained=False)
+        plain = settings.replace(batch_size=batch, images=batch * 10_000, labeled_share=0, pretrained=False)
         trainer = Trainer(data, plain, Method, replace(runtime, compile=False))
-        trainer.build(labeled)
-        marks = []
-        for _ in trainer.train(labeled, Span(steps, steps), pause_every=8 if side == 8 or runtime.graphs else 2):
-            runtime.synchronize()
-            marks.append((time.perf_counter(), trainer.step * batch))
-            if marks[-1][0] - marks[0][0] > PROBE_SECONDS:  # the first block is a warm-up
-                break
+        blocks = trainer.bare_steps(pause_every=8 if side == 8 or runtime.graphs else 2)
+        next(blocks)  # a warm-up
+        return PROBE_OVERHEAD / images_per_second(blocks, runtime, PROBE_SECONDS)
     except (ReliaMatchError, RuntimeError):  # the run itself will say what is wrong
         return None
-    return PROBE_OVERHEAD * (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
+
+
+def images_per_second(blocks: Iterator[int], runtime: Runtime, seconds: float) -> float:
+    """Advance through blocks of training steps, each given as its number of images, for about `seconds`."""
+    runtime.synchronize()
+    images, began = 0, time.perf_counter()
+    while time.perf_counter() - began < seconds:
+        images += next(blocks)
+    runtime.synchronize()
+    return images / (time.perf_counter() - began)

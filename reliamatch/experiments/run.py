@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from reliamatch.baselines.all_labels import AllLabels
 from reliamatch.config import ALGORITHM_VERSION, Settings
 from reliamatch.data.benchmarks import Benchmark, load_benchmark
 from reliamatch.experiments import provenance
@@ -29,7 +30,6 @@ from reliamatch.storage import remove, save_tree
 from reliamatch.supervisor import Progress
 
 SPLIT_FORMAT = "reliamatch-split", 1
-ALL_LABELS = "all-labels"  # the one method that is given every label, to show the floor
 
 
 def run(
@@ -57,7 +57,7 @@ def run(
         if path.exists() and ((found := read_record(path)).test_error is not None or not test):
             return found
         visible = benchmark.data
-        if settings.method == ALL_LABELS:
+        if settings.method == AllLabels.id:  # the one method that is given every label, to show the floor
             visible = replace(visible, labels=benchmark.true_labels)
         loop = Loop(
             visible,

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from reliamatch.config import FilterSettings
 from reliamatch.data.training import UNLABELED
-from reliamatch.filters import CHUNK, Evidence, class_anchors, confident_share, nearest_anchor, select, top_class
+from reliamatch.extras import confident_share
+from reliamatch.filters import CHUNK, Evidence, class_anchors, nearest_anchor, select, top_class
 from reliamatch.photos.heads import MAX_POOL, sample, training_rows
 from reliamatch.photos.network import Head
 
