@@ -7,6 +7,10 @@ from collections.abc import Iterable
 class ReliaMatchError(Exception):
     """Something the user can put right. The message says what."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class DataUnavailable(ReliaMatchError):
     """A benchmark is not on disk and could not be downloaded."""
@@ -14,6 +18,10 @@ class DataUnavailable(ReliaMatchError):
 
 class Diverged(ReliaMatchError):
     """The training loss is no longer a finite number."""
+
+
+class WriteFailed(ReliaMatchError):
+    """A file could not be saved, for lack of space or of permission."""
 
 
 class TimeLimit(ReliaMatchError):

@@ -1,46 +1,86 @@
 """Files that are whole or absent, and nested tensors stored without pickle."""
 
+import glob
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors
 import safetensors.torch
 import torch
 
-from reliamatch.errors import ReliaMatchError
+from reliamatch.errors import ReliaMatchError, WriteFailed
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Make the folder of `path`, and report a failure to write there in one line."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except filelock.Timeout:  # an OSError too
+        raise
+    except OSError as error:
+        reason = "a file is in the place of its folder" if isinstance(error, FileExistsError) else error.strerror
+        raise WriteFailed(f"Could not write {path}: {reason}. What was saved before is intact.") from error
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` in one step. A crash or a full disk leaves the old file as it was."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path):
         try:
             with partial.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
+        except FileNotFoundError:
+            if not path.exists():  # otherwise another writer has just finished, and has swept our file away
+                raise
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ReliaMatchError(f"Could not write {path}: {error.strerror}. What was saved before is intact.") from error
+    _sweep(path)
 
 
 def remove(path: Path) -> None:
-    """Delete a file, and whatever a process that was killed while writing it left behind."""
-    for file in [path, *path.parent.glob(f".{path.name}.*.partial")]:
-        file.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
+    _sweep(path)
+
+
+def _sweep(path: Path) -> None:
+    """Delete what processes that were killed while writing `path` left behind."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
+        with suppress(OSError):
+            leftover.unlink()
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock between processes, which ends with its holder. Without `wait`, a taken one raises `Timeout`."""
+    lock = filelock.FileLock(path, timeout=-1 if wait else 0)
+    with writing(path):
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def format_stamp(kind: str, version: int) -> str:
+    return f"{kind}/{version}"
 
 
 def check_format(path: Path, found: object, kind: str, version: int) -> None:
     """Stop unless a file's format stamp is `kind/version`."""
-    if found != f"{kind}/{version}":
+    if found != format_stamp(kind, version):
         raise ReliaMatchError(
-            f"{path} has the format {found!r}, and this release reads '{kind}/{version}'. "
+            f"{path} has the format {found!r}, and this release reads {format_stamp(kind, version)!r}. "
             "If a later release wrote it, upgrade reliamatch."
         )
 
@@ -54,7 +94,7 @@ def save_tree(path: Path, tree: Any, kind: str, version: int) -> None:
         tensors[key] = tensor.detach().to("cpu", copy=True).contiguous()
         return {"$tensor": key}
 
-    metadata = {"format": f"{kind}/{version}", "tree": json.dumps(tree, default=set_aside)}
+    metadata = {"format": format_stamp(kind, version), "tree": json.dumps(tree, default=set_aside)}
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 

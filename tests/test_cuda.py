@@ -7,8 +7,7 @@ import torch
 
 import reliamatch
 from reliamatch import Runtime, augment, recipe
-from reliamatch.engine.batches import LabeledSet
-from reliamatch.engine.trainer import Span, Trainer
+from reliamatch.engine.trainer import Trainer
 from reliamatch.errors import TimeLimit
 from reliamatch.recipes import method_class
 
@@ -16,10 +15,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 def started(data, settings, runtime):
-    trainer, labeled = Trainer(data, settings, method_class(settings.method), runtime), LabeledSet.of(data)
-    trainer.build(labeled)
-    steps = range(trainer.total_steps)
-    return trainer, trainer.train(labeled, Span(steps, steps), 4)
+    trainer = Trainer(data, settings, method_class(settings.method), runtime)
+    return trainer, trainer.bare_steps(pause_every=4)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "muon", "adamw"])

@@ -191,6 +191,12 @@ def test_a_half_replaced_result_is_refused_and_repaired(small, tmp_path, fit, mo
     assert len(photos.predict(fit(small, out).folder, small)) == 8
 
 
+def test_a_fit_clears_what_a_killed_one_left(small, tmp_path, fit):
+    (tmp_path / "out" / ".partial-killed" / "model").mkdir(parents=True)
+    fit(small, tmp_path / "out")
+    assert not list((tmp_path / "out").glob(".*"))
+
+
 def test_a_later_format_is_refused(result, tmp_path):
     (tmp_path / "reliamatch.json").write_text(json.dumps({"format": "reliamatch-result/2"}))
     with pytest.raises(ReliaMatchError, match="upgrade reliamatch"):

@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import subprocess
@@ -68,6 +69,30 @@ def test_a_missing_data_set_is_named_and_the_others_still_run(tmp_path, monkeypa
     assert {run.dataset for run in queue.missing()} == {"svhn"}
     with pytest.raises(ReliaMatchError, match=r"incomplete.*train_32x32.mat.*data"):
         queue.check()
+
+
+def test_a_full_disk_stops_the_queue_and_the_next_one_recovers(tmp_path, spans, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    queue_in(tmp_path).train()
+    finished, queue = read_records(tmp_path), queue_in(tmp_path, seeds=3)
+    spans.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", full)
+        queue.train()
+    with pytest.raises(ReliaMatchError, match=r"4 runs failed.*No space left.*resumes"):
+        queue.check()
+    assert len(spans) == 1 and read_records(tmp_path) == finished
+    queue.train()
+    assert not queue.missing() and not queue.failures
+
+
+def test_a_results_folder_that_cannot_be_made_gets_one_line(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    queue = queue_in(tmp_path / "file")
+    queue.train()
+    assert "Could not write" in queue.failures[0] and not capsys.readouterr().err
 
 
 def test_a_paused_run_moves_to_another_folder_and_ends_as_an_unbroken_one(tmp_path, spans, capsys):

@@ -108,6 +108,23 @@ def test_a_full_disk_keeps_the_old_file(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
+def test_the_next_write_clears_what_a_killed_one_left(tmp_path):
+    for name in ".a[1].0123abcd.partial", ".a[1].csv.0123abcd.partial":
+        (tmp_path / name).touch()
+    storage.write_atomically(tmp_path / "a[1]", "new")
+    assert sorted(file.name for file in tmp_path.iterdir()) == [".a[1].csv.0123abcd.partial", "a[1]"]
+
+
+def test_of_two_writers_at_once_neither_fails(tmp_path, monkeypatch):
+    def overtake(_):
+        monkeypatch.undo()
+        storage.write_atomically(tmp_path / "file", "second")
+
+    monkeypatch.setattr("os.fsync", overtake)
+    storage.write_atomically(tmp_path / "file", "first")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["second"]
+
+
 def test_only_the_same_settings_and_data_resume(tmp_path, digits, cpu):
     def first_step(data=digits.data, **changes):
         return Loop(data, recipe(**QUICK | changes), runtime=cpu, checkpoints=tmp_path).trainer.step

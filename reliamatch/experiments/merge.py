@@ -3,13 +3,13 @@
 from collections import Counter
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from reliamatch import supervisor
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments.records import read_records, record_path
 from reliamatch.experiments.results import Results
-from reliamatch.storage import load_tree, write_atomically
+from reliamatch.storage import load_tree, locked, write_atomically
 
 NOT_TAKEN = "records not taken (another run of the same settings is there; --replace takes them)"
 
@@ -41,9 +41,8 @@ def merge_checkpoints(source: Path, out: Path) -> Counter[str]:
     finished = {record.id for record in Results.read(out)}
     for theirs in sorted(source.glob("*/checkpoints/*.safetensors")):
         ours = out / theirs.relative_to(source)
-        ours.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with FileLock(ours.with_suffix(".lock"), timeout=0):
+            with locked(ours.with_suffix(".lock"), wait=False):
                 if theirs.stem not in finished and _step(theirs) > (_step(ours) if ours.exists() else -1):
                     write_atomically(ours, theirs.read_bytes())
                     counts["checkpoints added"] += 1

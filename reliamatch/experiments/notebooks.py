@@ -16,6 +16,7 @@ import papermill
 from jupyter_client.manager import AsyncKernelManager
 from papermill.exceptions import PapermillExecutionError
 
+from reliamatch import errors
 from reliamatch.errors import ReliaMatchError, check_name
 from reliamatch.experiments import LOCAL, WHOLE_PAPER
 from reliamatch.experiments.status import PLAIN
@@ -79,9 +80,10 @@ def execute(path: Path, parameters: dict[str, str]) -> str | None:
         except PapermillExecutionError as error:
             if error.ename == KeyboardInterrupt.__name__:
                 raise ReliaMatchError("Interrupted. The same command resumes.") from None
-            if error.ename != ReliaMatchError.__name__:
+            problem = error.evalue
+            if not hasattr(errors, error.ename):  # not one that is meant for users
                 print("\n".join(error.traceback), file=sys.stderr)
-            problem = error.evalue if error.ename == ReliaMatchError.__name__ else f"{error.ename}: {error.evalue}"
+                problem = f"{error.ename}: {problem}"
         finally:
             signal.signal(signal.SIGINT, on_interrupt)
         notebook = nbformat.read(executed, as_version=4)

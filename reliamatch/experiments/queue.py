@@ -84,8 +84,10 @@ class Queue:
     def check(self) -> None:
         """Stop if any run failed, so that the exit status tells of an incomplete table."""
         if self.failures:
-            reasons = " ".join(dict.fromkeys(self.failures))
-            raise ReliaMatchError(f"The results are incomplete: {len(self.failures)} runs failed. {reasons}")
+            count, reasons = len(self.failures), " ".join(dict.fromkeys(self.failures))
+            raise ReliaMatchError(
+                f"The results are incomplete: {count} runs failed or could not start. {reasons}"
+            )
 
 
 def name(settings: Settings) -> str:
@@ -140,9 +142,11 @@ class _Schedule:
                 self._show("waiting for another command")
         elif outcome.state != "paused":
             ended = [settings]
+            idle = [other for other in self.waiting if key(other) not in self.taken]
             if outcome.state == "no data":
-                idle = (other for other in self.waiting if key(other) not in self.taken)
                 ended = [other for other in idle if other.dataset == settings.dataset]
+            elif outcome.state == "cannot write":  # whatever the others trained would be lost too
+                ended = idle
             self.waiting = [other for other in self.waiting if other not in ended]
             if outcome.state != "done":
                 self.failures += [outcome.message] * len(ended)

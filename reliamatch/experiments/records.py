@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from reliamatch.config import Settings
 from reliamatch.errors import ReliaMatchError
-from reliamatch.storage import check_format, write_atomically
+from reliamatch.storage import check_format, format_stamp, write_atomically
 
 FORMAT = "reliamatch-record", 1
 
@@ -55,7 +55,7 @@ class Environment(BaseModel):
 
 
 class Record(BaseModel):
-    format: str = "{}/{}".format(*FORMAT)
+    format: str = format_stamp(*FORMAT)
     id: str
     algorithm: int
     fingerprint: str

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from reliamatch.baselines.all_labels import AllLabels
 from reliamatch.config import ALGORITHM_VERSION, Settings
@@ -26,7 +25,7 @@ from reliamatch.filters import Filter, Selection
 from reliamatch.loop import Loop
 from reliamatch.recipes import with_own_code
 from reliamatch.runtime import Runtime
-from reliamatch.storage import remove, save_tree
+from reliamatch.storage import locked, remove, save_tree
 from reliamatch.supervisor import Progress
 
 SPLIT_FORMAT = "reliamatch-split", 1
@@ -52,8 +51,7 @@ def run(
     benchmark = data if isinstance(data, Benchmark) else benchmark_for(settings, data)
     run_id = settings.run_id(benchmark.fingerprint)
     path, folder = record_path(out, settings, run_id), out / settings.budget
-    (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "checkpoints" / f"{run_id}.lock"):  # a second process waits here, then finds the record
+    with locked(folder / "checkpoints" / f"{run_id}.lock"):  # a second process waits here, then finds the record
         if path.exists() and ((found := read_record(path)).test_error is not None or not test):
             return found
         visible = benchmark.data

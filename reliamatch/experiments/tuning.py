@@ -5,12 +5,11 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock
 
 from reliamatch.config import Settings
 from reliamatch.experiments.run import run
 from reliamatch.runtime import Runtime
-from reliamatch.storage import write_atomically
+from reliamatch.storage import locked, write_atomically
 
 
 def trial(
@@ -31,8 +30,7 @@ def trial(
         "by_round": " ".join(f"{past.validation_error:.1f}" for past in record.rounds),
         "settings": json.dumps(settings.model_dump(exclude_defaults=True), separators=(",", ":")),
     }
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(log.with_suffix(".lock")):
+    with locked(log.with_suffix(".lock")):
         earlier = log.read_text(encoding="utf-8") if log.exists() else ""
         write_atomically(log, earlier + pd.DataFrame([row]).to_csv(index=False, header=not earlier))
     return record.validation_error

@@ -12,19 +12,20 @@ from multiprocessing.connection import Connection
 from typing import Literal, NamedTuple
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from reliamatch.config import Settings
-from reliamatch.errors import DataUnavailable, ReliaMatchError, TimeLimit
+from reliamatch.errors import DataUnavailable, ReliaMatchError, TimeLimit, WriteFailed
 from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.results import key
 from reliamatch.experiments.run import benchmark_for, run
 from reliamatch.runtime import Runtime
+from reliamatch.storage import locked
 from reliamatch.supervisor import Progress, first_round_path
 
 
 class Outcome(NamedTuple):
-    state: Literal["done", "busy", "paused", "no data", "failed", "crashed"]
+    state: Literal["done", "busy", "paused", "no data", "cannot write", "failed", "crashed"]
     message: str
 
 
@@ -44,19 +45,22 @@ class Bench:
             return Outcome("busy", "another worker has this run, or the first round that it shares")
         except TimeLimit as pause:
             return Outcome("paused", str(pause))
+        except DataUnavailable as error:
+            return Outcome("no data", str(error))
+        except WriteFailed as error:
+            return Outcome("cannot write", f"{error} Once that is mended, the same command resumes.")
         except ReliaMatchError as error:
-            return Outcome("no data" if isinstance(error, DataUnavailable) else "failed", str(error))
+            return Outcome("failed", str(error))
         except Exception as error:  # one run's failure never stops the others
             traceback.print_exc()
             return Outcome("crashed", f"{type(error).__name__}: {error}".splitlines()[0])
 
     def _train(self, settings: Settings, on_progress: Callable[[Progress], None]) -> Outcome:
         asked, folder = self.asked, self.asked.out / settings.budget / "checkpoints"
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{key(settings)}.claim.lock", timeout=0), ExitStack() as first_round_claim:
+        with locked(folder / f"{key(settings)}.claim.lock", wait=False), ExitStack() as first_round_claim:
             family = key(settings.without_filters())
-            first_round_claim.enter_context(FileLock(folder / f"{family}.first-round.lock", timeout=0))
-            with FileLock(asked.out / f"{settings.dataset}.download.lock"):
+            first_round_claim.enter_context(locked(folder / f"{family}.first-round.lock", wait=False))
+            with locked(asked.out / f"{settings.dataset}.download.lock"):
                 benchmark = benchmark_for(settings, asked.data)
             if first_round_path(folder, settings, benchmark.fingerprint).exists():
                 first_round_claim.close()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,12 +13,13 @@ from typing import Any
 from reliamatch.errors import ReliaMatchError
 from reliamatch.photos.folders import RESULT_STAMP
 from reliamatch.photos.verdicts import COLUMNS
-from reliamatch.storage import check_format, write_atomically
+from reliamatch.storage import check_format, format_stamp, write_atomically
 
 FORMAT = "reliamatch-result", 1
 EXEMPLARS_FORMAT = "reliamatch-exemplars", 1
 PREDICTIONS, REPORT, MODEL, EXEMPLARS = "predictions.csv", "report.html", "model", "exemplars.safetensors"
 MODEL_FILES = [f"{MODEL}/config.json", f"{MODEL}/model.safetensors", EXEMPLARS]
+STAGING = ".partial-"
 FILES = [*MODEL_FILES, PREDICTIONS, REPORT]
 
 
@@ -57,16 +59,18 @@ def new_result(folder: Path, facts: dict[str, Any]) -> Iterator[Path]:
     try:
         replaceable(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
+        with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as temporary:
             staging = Path(temporary)
             yield staging
-            stamp = {"format": "{}/{}".format(*FORMAT), **facts, "files": {n: _digest(staging / n) for n in FILES}}
+            stamp = {"format": format_stamp(*FORMAT), **facts, "files": {n: _digest(staging / n) for n in FILES}}
             # If we are stopped between two moves, `predict` sees the mismatch, and `fit` still knows the old files.
             write_atomically(folder / RESULT_STAMP, json.dumps(stamp | {"replacing": replaceable(folder)}, indent=2))
             (folder / MODEL).mkdir(exist_ok=True)
             for name in FILES:
                 (staging / name).replace(folder / name)
             write_atomically(folder / RESULT_STAMP, json.dumps(stamp, indent=2))
+        for leftover in folder.glob(f"{STAGING}*"):  # of a fit that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
     except OSError as error:
         raise ReliaMatchError(f"Could not write {folder}: {error.strerror}.") from error
     finally:
