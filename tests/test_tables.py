@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import shutil
 
 import pytest
@@ -12,9 +13,11 @@ from reliamatch.controls import control
 from reliamatch.experiments import claims, publish, tables
 from reliamatch.experiments.formats import Table
 from reliamatch.experiments.parameters import Parameters
+from reliamatch.experiments.remaining import remaining
 from reliamatch.experiments.results import SHIPPED, Results
 from reliamatch.experiments.sheet import Sheet
-from reliamatch.experiments.targets import TARGETS
+from reliamatch.experiments.targets import TARGETS, runs
+from reliamatch.recipes import BUDGETS
 
 
 def seeds(settings, errors, **fields):
@@ -106,7 +109,7 @@ def test_a_small_budget_gives_a_direction():
     records = seeds(full, [20, 21, 22]) + seeds(full.replace(feature_filter=False), [25, 26.1, 27])
     records += seeds(full.replace(pseudo_label_filter=False), [19])
     found = claims.modules(sheet("table3", records, "cpu"))
-    assert [finding.direction for finding in found] == ["agrees", "disagrees, on one seed", ""]
+    assert [finding.direction for finding in found] == ["agrees", "leans against", ""]
 
 
 def test_a_ranking_is_not_reproduced_before_every_rival_has_run():
@@ -134,6 +137,35 @@ def test_publishing_redraws_reproducibly_and_staleness_is_noticed(tmp_path):
     assert {readme.resolve(), folder / "README.md", folder / "cpu" / "table1.md"} <= set(publish.out_of_date(folder))
     publish.redraw(folder)
     assert not list((folder / "cpu").iterdir())
+
+
+def test_runs_that_shared_a_device_do_not_hide_its_time():
+    ours = recipe("reliamatch", "paper")
+    shared = record(ours.replace(seed=1), 7.0, seconds=900, shared_device=True)
+    shared.environment.threads = 1
+    cells = row(tables.errors_table(sheet("table1", [record(ours, 6.0, seconds=60), shared])))
+    assert [cells[name] for name in ("Seeds", "Time", "Device")] == ["2", "60 s", "cpu, 2 threads"]
+
+
+def test_the_report_counts_the_runs_that_its_command_would_train(tmp_path):
+    def column():
+        rows = remaining(results, ("short",), tmp_path / "benchmarks.csv")
+        return {cells["Runs for"]: cells["Left at short (A100)"] for cells in rows}
+
+    results = Results(seeds(recipe("reliamatch", "short"), [8, 8], device="A100", seconds=100))
+    assert column()["Table 2, and Figures 6 and 7"] == "20 of 20 runs, of unknown cost"
+    (tmp_path / "benchmarks.csv").write_text('case,device,images_per_second\n"cnn13, batch 512",A100,100000\n')
+    left = column()
+    assert left["Table 1: ReliaMatch and its control"] == "18 of 20 runs, 30.0 min"
+    assert left["Table 2, and Figures 6 and 7"] == "20 of 20 runs, 66.7 min"
+    queued = runs(["report"], Parameters(budget="short"))
+    assert left["All"].startswith(f"{len(queued) - 2} of {len(queued)} runs")
+    assert [run.method for run in queued[:5]] == [*["reliamatch", "supervised"] * 2, "reliamatch-plus"]
+
+
+def test_no_shipped_cell_is_blank():
+    for page in SHIPPED.glob("README.md"), *(SHIPPED.glob(f"{budget}/*.md") for budget in BUDGETS):
+        assert [path for path in page if re.search(r"\| +\|", path.read_text(encoding="utf-8"))] == []
 
 
 def test_the_shipped_tables_and_the_readme_agree_with_the_shipped_records():

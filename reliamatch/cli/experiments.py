@@ -20,7 +20,8 @@ def queue(
     targets: Annotated[
         list[str] | None,
         typer.Argument(
-            help="table1, table2, table3, cifar100, figure5, curves, compute, ablation. Default: the paper."
+            help="table1, table2, table3, cifar100, figure5, curves, compute, ablation, or report for all that the "
+            "reproduction report needs. Default: the paper's six."
         ),
     ] = None,
     budget: Annotated[str, typer.Option(help="paper, short, cpu or demo. auto is paper on a GPU, else cpu.")] = "auto",

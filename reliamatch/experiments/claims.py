@@ -12,13 +12,16 @@ FEWEST_SEEDS, PAPER_SEEDS = 3, 5
 REPRODUCED, NOT_REPRODUCED, UNTESTED = "reproduced", "not reproduced", "not yet tested"
 
 RULE = (
-    f"A verdict needs {FEWEST_SEEDS} seeds or more at the paper budget. "
-    "A claim is reproduced if the 95% interval over seeds lies wholly "
-    "on its side, and not reproduced if the interval lies wholly on the other side, or is still undecided after "
-    f"{PAPER_SEEDS} seeds. A published error counts as reached up to {TOLERANCE:g} points above it. A run at the "
-    "short or cpu budget is evidence about direction only: it can agree or disagree with a comparison, and leaves "
-    "the claim not yet tested. Differences are in points of test error, paired by seed."
+    f"A verdict needs {FEWEST_SEEDS} seeds or more at the paper budget. A claim is reproduced if the 95% interval over "
+    "seeds lies wholly on its side, and not reproduced if the interval lies wholly on the other side, or is still "
+    f"undecided after {PAPER_SEEDS} seeds. A published error counts as reached up to {TOLERANCE:g} points above it."
 )
+DIRECTION_RULE = (
+    "A run at the short or cpu budget is evidence about direction only, and leaves its claim not yet tested. It agrees "
+    "or disagrees with a comparison if the interval lies wholly on one side, and is otherwise unclear. One seed has no "
+    "interval, and only leans for or against."
+)
+NO_CLAIM = "The paper shows these curves and gives no values, so they get no verdict."
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Finding:
         if mean is None or not self.comparison:
             return ""
         if len(self.sample.values) == 1 and mean != self.bound:
-            return f"{'agrees' if mean < self.bound else 'disagrees'}, on one seed"
+            return "leans for" if mean < self.bound else "leans against"
         return {True: "agrees", False: "disagrees", None: "unclear"}[self.holds]
 
 
@@ -84,7 +87,7 @@ def rankings(sheet: Sheet) -> Iterator[Finding]:
             f"{signed(error - min(theirs for _, theirs in below))} against the best",
             ours,
             sample,
-            detail=f"against {best.label}, the best of {len(margins)} rerun" if margins else "",
+            detail=f"against {best.label}, the best of {len(margins)}" if margins else "",
             complete=len(margins) == len(below),
         )
 
@@ -105,7 +108,7 @@ def robustness(sheet: Sheet) -> Iterator[Finding]:
         yield Finding(claim, paper, fewest, paired(fewest.records, most.records), SIGNIFICANT_RISE)
 
 
-# The report's sections: a target, and how its claims are read from its sheet.
+# How a target's claims are read from its sheet.
 CLAIMS: dict[str, list[Callable[[Sheet], Iterator[Finding]]]] = {
     "table1": [published_errors, rankings],
     "table2": [published_errors, rankings],

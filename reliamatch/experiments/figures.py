@@ -125,7 +125,7 @@ def compute(sheet: Sheet) -> Picture:
 
 def across_budgets(name: str, lines: list[Line], caption: str) -> Picture:
     """The final test error of each method at each budget, with the published points."""
-    figure, (axis,) = style.panels(size=(7.5, 4.4))
+    figure, (axis,) = style.panels(size=(7.5, 4.7))
     for index, method in enumerate(dict.fromkeys(line.settings.method for line in lines)):
         same = sorted((line for line in lines if line.settings.method == method), key=lambda x: x.settings.images)
         x, y = [line.settings.images for line in same], [line.errors.mean for line in same]
@@ -135,7 +135,11 @@ def across_budgets(name: str, lines: list[Line], caption: str) -> Picture:
     _log_images(axis)
     axis.set(title=lines[0].data)
     _finish(axis, "Images trained", f"{TEST_ERROR}, mean ± deviation")
-    _write_caption(figure, caption)
+    by_budget = [list(same) for _, same in groupby(lines, lambda line: line.settings.budget)]
+    origins = [
+        f"At {count(same[0].settings.images)} images: {same[0].backbone}, {_origin(same)}." for same in by_budget
+    ]
+    _write_caption(figure, " ".join([*origins, caption]))
     return Picture(name, figure)
 
 
@@ -225,10 +229,17 @@ def _finish(axis: Any, across: str, up: str) -> None:
 
 def _captioned(name: str, figure: Figure, sheet: Sheet) -> Picture:
     """A figure travels alone, so it names its budget, seeds and devices."""
-    counts = " or ".join(map(str, sorted({len(line.records) for line in sheet.measured})))
-    devices = "; ".join(sorted({hardware(record)[0] for line in sheet.measured for record in line.records.values()}))
-    _write_caption(figure, sheet.caption + (f" Seeds: {counts}. Trained on {devices}." if counts else ""))
+    _write_caption(
+        figure, f"{sheet.caption} Measured with {_origin(sheet.measured)}." if sheet.measured else sheet.caption
+    )
     return Picture(name, figure)
+
+
+def _origin(lines: list[Line]) -> str:
+    counts = " or ".join(map(str, sorted({len(line.records) for line in lines})))
+    places = (record.environment for line in lines for record in line.records.values())
+    devices = {f"a CPU ({place.processor})" if place.device == "cpu" else place.device for place in places}
+    return f"{counts} seed{'s' * (counts != '1')} on {' and '.join(sorted(devices))}"
 
 
 def _write_caption(figure: Figure, caption: str) -> None:

@@ -81,7 +81,8 @@ def _expected(folder: Path) -> dict[Path, str | Picture]:
                 output = draw(sheet)
                 drawn = {f"{output.name}.png": output} if isinstance(output, Picture) else output.files()
                 files |= {f"{budget}/{name}": content for name, content in drawn.items()}
-    files["README.md"] = report.report(sheets, list(files))
+    notebooks = [path.relative_to(folder).as_posix() for path in sorted(folder.glob("*/*.ipynb"))]
+    files["README.md"] = report.report(sheets, results, [*files, *notebooks], folder / "benchmarks.csv")
     files["results.csv"] = as_csv(tables.every_run(results))
     if picture := report.headline_figure(sheets):
         files[f"{picture.name}.png"] = picture

@@ -85,9 +85,7 @@ class Queue:
         """Stop if any run failed, so that the exit status tells of an incomplete table."""
         if self.failures:
             count, reasons = len(self.failures), " ".join(dict.fromkeys(self.failures))
-            raise ReliaMatchError(
-                f"The results are incomplete: {count} runs failed or could not start. {reasons}"
-            )
+            raise ReliaMatchError(f"The results are incomplete: {count} runs failed or could not start. {reasons}")
 
 
 def name(settings: Settings) -> str:

@@ -1,7 +1,7 @@
 """Tables from records. What the paper reports and what we measured never share a column."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -47,7 +47,8 @@ def errors_table(sheet: Sheet) -> Table:
         "Test error in percent: mean ± standard deviation over seeds. "
         + "Differences from the full method are paired by seed, with a 95% interval. " * target.paired
         + "The control trains on the labeled images only, with the row's augmentation, budget and seeds. "
-        "Images and time are for one run, compiling apart."
+        "Images and time are for one run, compiling apart, and runs that shared their device are not timed. "
+        f"A row that is {NOT_RUN} has no record. A dash is a value that the paper lacks, or that the row cannot have."
     )
     notes = [legend, *(f"({number}) {note}" for note, number in footnotes.items())]
     return Table(sheet.name, target.title, sheet.caption, cells, values, notes)
@@ -158,11 +159,15 @@ def hardware(record: Record) -> tuple[str, str]:
     return f"cpu, {where.threads} thread{'s' * (where.threads > 1)}", where.processor
 
 
-def _times(records: Iterable[Record]) -> dict[tuple[str, str], float | None]:
-    """The mean time on each device, of the runs that had it to themselves."""
+def _times(records: Collection[Record]) -> dict[tuple[str, str], float | None]:
+    """The mean time on each device, of the runs that had it to themselves. None for a device that none had."""
     alone: dict[tuple[str, str], list[float]] = {}
+    timed = {record.environment.device for record in records if not record.shared_device}
     for record in records:
-        alone.setdefault(hardware(record), []).extend([] if record.shared_device else [training_seconds(record)])
+        if not record.shared_device:
+            alone.setdefault(hardware(record), []).append(training_seconds(record))
+        elif record.environment.device not in timed:
+            alone[record.environment.device, ""] = []
     return {device: Sample(times).mean for device, times in sorted(alone.items())}
 
 

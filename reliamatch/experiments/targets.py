@@ -8,7 +8,7 @@ from typing import Any
 from reliamatch.config import Settings
 from reliamatch.controls import control
 from reliamatch.data.benchmarks import DATASETS
-from reliamatch.errors import check_name
+from reliamatch.errors import ReliaMatchError, check_name
 from reliamatch.experiments import WHOLE_PAPER, published
 from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.results import difference, key, spell
@@ -139,6 +139,19 @@ TARGETS = {
 }
 
 
+# All that the reproduction report draws on, in order of priority: a title, a target, and its methods if not its own.
+REPORT = [
+    ("Table 1: ReliaMatch and its control", "table1", ""),
+    ("ReliaMatch-plus and its control", "compute", "reliamatch-plus"),
+    ("Table 3", "table3", ""),
+    ("Table 2, and Figures 6 and 7", "table2", ""),
+    ("CIFAR-100", "cifar100", ""),
+    ("Figure 5", "figure5", ""),
+    ("Table 1: the other methods", "table1", "all"),
+    ("Table 2: the other methods", "table2", "all"),
+]
+
+
 def target(name: str) -> Target:
     return TARGETS[check_name("target", name, TARGETS)]
 
@@ -149,7 +162,7 @@ def runs(names: Sequence[str], asked: Parameters) -> list[Settings]:
     Seed by seed, so that an interrupted queue leaves whole tables. Within a seed, the targets in the order given.
     Baselines, and controls that only they need, come after all else.
     """
-    rows = [row for name in names or WHOLE_PAPER for row in target(name).rows(asked)]
+    rows = [row for name in names or WHOLE_PAPER for row in _rows_of(name, asked)]
     ordered: dict[str, Settings] = {}
     for ours, seed, row in product((True, False), range(asked.seeds), rows):
         if (row.settings.method in FIRST_IN_LINE) == ours:
@@ -157,3 +170,11 @@ def runs(names: Sequence[str], asked: Parameters) -> list[Settings]:
             for needed in (settings,) if settings.method == "supervised" else (settings, control(settings)):
                 ordered.setdefault(key(needed), needed)
     return list(ordered.values())
+
+
+def _rows_of(name: str, asked: Parameters) -> list[Row]:
+    if check_name("target", name, [*TARGETS, "report"]) != "report":
+        return target(name).rows(asked)
+    if asked.methods:
+        raise ReliaMatchError("The report has its own methods. To choose others, name its tables as the targets.")
+    return [row for _, part, own in REPORT for row in target(part).rows(asked.replace(methods=own))]
