@@ -39,6 +39,12 @@ def test_the_labels_only_model_is_delivered_when_it_is_clearly_better(monkeypatc
     assert accuracy(head, features, truth) > 0.85
 
 
+@pytest.mark.parametrize(("unlabeled", "used"), [(19, False), (20, True)])
+def test_a_pool_is_used_only_from_twenty_images_a_class(unlabeled, used):
+    features, _, labels = clusters([3 + unlabeled] * 10, labeled=3)
+    assert (train_frozen(features, labels)[1].rival is not None) == used
+
+
 def test_one_lost_image_is_not_clearly_worse():
     rows, labels = torch.arange(40), torch.zeros(40, dtype=torch.long)
     right = torch.tensor([[1.0, 0.0]]).repeat(40, 1)

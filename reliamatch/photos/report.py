@@ -13,7 +13,7 @@ import pandas as pd
 from reliamatch.photos.estimate import Interval, proportion
 from reliamatch.photos.inventory import Inventory, printable
 from reliamatch.photos.pictures import Unreadable, read_ahead, read_picture
-from reliamatch.photos.training import MIN_POOL, Comparison
+from reliamatch.photos.training import Comparison, min_pool
 from reliamatch.photos.verdicts import ACCEPTING
 
 THUMBNAIL = 192
@@ -54,7 +54,8 @@ class Outcome:
     def explanation(self) -> str:
         gain, sentences = self.comparison.gain, []
         if self.comparison.rival is None:
-            sentences.append(f"Learning from unlabeled images needs at least {MIN_POOL} of them.")
+            classes = self.comparison.labels_only.logits.shape[1]
+            sentences.append(f"With {classes:,} classes, learning from unlabeled images needs {min_pool(classes):,}.")
         if scores := ", ".join(f"{score.value:.1f}% {name}" for name, score in self.accuracies.items()):
             sentences.append(f"Accuracy on {len(self.comparison.delivered.rows):,} held-out labels: {scores}.")
         else:

@@ -12,7 +12,11 @@ from reliamatch.photos.heads import MAX_POOL, neighbour_projection, train_head, 
 from reliamatch.photos.network import Head
 
 FOLDS = 5
-MIN_POOL = 50  # fewer unlabeled images have no neighbourhoods to learn from
+
+
+def min_pool(classes: int) -> int:
+    """With fewer unlabeled images, an image's neighbours are of other classes, and learning from them does harm."""
+    return max(50, 20 * classes)
 
 
 class Learner:
@@ -22,8 +26,8 @@ class Learner:
         self.features, self.labels, self.seed = features, labels, seed
         self.pool = (labels == UNLABELED).nonzero()[:, 0]
         self.projection = None
-        if len(self.pool) >= MIN_POOL:
-            self.projection = neighbour_projection(features, int(labels.max()) + 1, seed)
+        if len(self.pool) >= min_pool(classes := int(labels.max()) + 1):
+            self.projection = neighbour_projection(features, classes, seed)
 
     def labels_only(self, labels: Tensor) -> Head:
         given = labels != UNLABELED

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.semi_supervised import LabelSpreading, SelfTrainingClassifier
 from torch import Tensor
 
-from reliamatch.benchmarks.photos.common import DATA, OUT, SIDE, SPLITS, Data, embedded, record
+from reliamatch.benchmarks.photos.common import DATA, OUT, SIDE, SPLITS, Data, digits, embedded, record
 from reliamatch.data.training import UNLABELED
-from reliamatch.photos.heads import train_head
+from reliamatch.photos.heads import neighbour_projection, train_head
 from reliamatch.photos.network import MAX_DEFAULT_SIDE
 from reliamatch.photos.training import Learner, train_frozen
 from reliamatch.photos.verdicts import Exemplars, judge
@@ -157,3 +158,21 @@ def many_labels(data: Data = DATA, out: Path = OUT) -> None:
         for row in Draw(Case([400] * 10, [500] * 10), seed, source, test).ours(seed)
     ]
     record(out / "cifar10_4000_pretrained.csv", rows, ["method"], ["error"])
+
+
+def small_pools(data: Data = DATA, out: Path = OUT) -> None:
+    """What a pool gains or loses against the labels alone, even where it is too small for `fit` to use."""
+    dataset, *parts = SPLITS["tuning"]
+    sources = {"cifar10, tuning images": [embedded(data, dataset, part) for part in parts], "digits": digits(data)}
+    rows = []
+    for name, labels, pool, seed in product(sources, (2, 5, 20), (5, 10, 20, 70), range(100, 105)):
+        draw = Draw(Case([labels] * 10, [pool] * 10), seed, *sources[name])
+        given = draw.labels != UNLABELED
+        heads = {
+            "labels_only": train_head(draw.features[given], draw.labels[given], seed),
+            "with_pool": train_head(draw.features, draw.labels, seed, neighbour_projection(draw.features, 10, seed)),
+        }
+        errors = {kind: draw.errors(head.logits(draw.test).argmax(dim=1))["error"] for kind, head in heads.items()}
+        change = {"change": errors["with_pool"] - errors["labels_only"], "image_size": SIDE}
+        rows.append({"dataset": name, "labels_a_class": labels, "pool_a_class": pool, "seed": seed} | errors | change)
+    record(out / "small_pools.csv", rows, ["dataset", "labels_a_class", "pool_a_class"], ["change"])

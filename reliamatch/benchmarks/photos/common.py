@@ -7,10 +7,13 @@ import pandas as pd
 import torch
 import torchvision
 import typer
+from sklearn.datasets import load_digits
 from torch import Tensor
 
 from reliamatch import photos
+from reliamatch.data.benchmarks import stratified_split
 from reliamatch.experiments.provenance import commit, processor
+from reliamatch.photos.example import write_example
 from reliamatch.photos.network import Network
 from reliamatch.photos.scanning import scan
 from reliamatch.runtime import Runtime
@@ -38,9 +41,22 @@ def embedded(data: Path, dataset: str, part: Part, side: int = SIDE) -> tuple[Te
     for row, name in zip(part[1], names, strict=True):
         if not (folder / name).exists():
             source[row][0].save(folder / name)
+    return _features(data, folder, names, side), torch.as_tensor(source.targets)[list(part[1])]
+
+
+def digits(data: Path) -> list[tuple[Tensor, Tensor]]:
+    """The notebook's example, whole, as `embedded` gives it: two thirds to draw from, and a third to score on."""
+    truth = torch.as_tensor(load_digits().target)
+    folder = write_example(data / "photos" / "digits", len(truth))
+    files = sorted(folder.rglob("*.png"), key=lambda file: file.name)
+    features = _features(data, folder, [file.relative_to(folder).as_posix() for file in files], SIDE)
+    return [(features[rows], truth[rows]) for rows in stratified_split(truth, 2 * len(truth) // 3, seed=0)]
+
+
+def _features(data: Path, folder: Path, names: list[str], side: int) -> Tensor:
     found = scan(folder, names, Network.open(photos.BACKBONE, side, Runtime.detect("cpu")), data / "photos" / "cache")
     assert not found.unreadable, found.unreadable
-    return found.features, torch.as_tensor(source.targets)[list(part[1])]
+    return found.features
 
 
 def record(path: Path, rows: list[dict[str, Any]], by: list[str], values: list[str]) -> None:
