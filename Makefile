@@ -48,7 +48,7 @@ demo: setup ## Table 1 on digits in about a minute, with no download and no GPU
 	@$(RELIAMATCH) demo $(PARAMETERS)
 
 lab: setup ## Open the notebooks in JupyterLab
-	@"$$PYTHON" -m jupyterlab notebooks
+	@"$$PYTHON" -m jupyterlab --FileContentsManager.preferred_dir=notebooks
 
 reproduce-table1: ## ReliaMatch and its control with WRN-28-2. METHODS=all adds every baseline
 reproduce-table2: ## The same with CNN-13

@@ -172,10 +172,10 @@ def admissions(sheet: Sheet) -> Picture:
         classes = next(iter(lines[0].records.values())).classes
         counts = [np.array(pooled_stages(line, first=True)[-1].kept) / len(line.records) for line in lines]
         frame = pd.DataFrame(counts, [_text(line.label) for line in lines], [_text(name) for name in classes])
-        scale = {"label": "Admitted in the first selection"}
+        scale = {"label": "Images"}
         seaborn.heatmap(frame, vmin=0, cmap="cividis", annot=len(classes) <= 20, fmt=".0f", cbar_kws=scale, ax=axis)
         axis.tick_params(axis="y", rotation=0)
-        axis.set(title=lines[0].data, xlabel="Pseudo-label")
+        axis.set(title=f"{lines[0].data}: admitted in the first selection", xlabel="Pseudo-label")
     return _captioned(f"{sheet.name}-classes", figure, sheet)
 
 

@@ -17,7 +17,7 @@ from jupyter_client.manager import AsyncKernelManager
 from papermill.exceptions import PapermillExecutionError
 
 from reliamatch import errors
-from reliamatch.errors import ReliaMatchError, check_name
+from reliamatch.errors import ReliaMatchError, WriteFailed, check_name
 from reliamatch.experiments import LOCAL, WHOLE_PAPER
 from reliamatch.experiments.status import PLAIN
 
@@ -84,6 +84,8 @@ def execute(path: Path, parameters: dict[str, str]) -> str | None:
             if not hasattr(errors, error.ename):  # not one that is meant for users
                 print("\n".join(error.traceback), file=sys.stderr)
                 problem = f"{error.ename}: {problem}"
+        except OSError as error:  # papermill saves its copy after every cell
+            raise WriteFailed(f"Could not write {executed}: {error.strerror}. The same command resumes.") from error
         finally:
             signal.signal(signal.SIGINT, on_interrupt)
         notebook = nbformat.read(executed, as_version=4)
@@ -95,7 +97,9 @@ def execute(path: Path, parameters: dict[str, str]) -> str | None:
         raise ReliaMatchError(problem or f"{path.name} drew no figure.")
     saved = Path(figure).parent / path.name
     _save(notebook, saved, parameters)
-    print(f"Executed notebook: {saved}\n", *results, sep="\n", flush=True)
+    main = next((text for text in results if "\n" in text), "")  # of any further table, only its file is named
+    files = [text.splitlines()[-1] for text in results if text != main]
+    print(f"Executed notebook: {saved}\n", main, *files, sep="\n", flush=True)
     return problem
 
 

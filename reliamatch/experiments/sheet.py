@@ -108,6 +108,11 @@ class Sheet:
     def measured(self) -> list[Line]:
         return [line for line in self.lines if line.records]
 
+    @property
+    def data(self) -> str:
+        """The data set and label count, if every row has the same."""
+        return self.lines[0].data if len({line.data for line in self.lines}) == 1 else ""
+
     def by_dataset(self, lines: list[Line] | None = None) -> dict[str, list[Line]]:
         groups: dict[str, list[Line]] = {}
         for line in self.lines if lines is None else lines:

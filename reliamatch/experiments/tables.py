@@ -32,7 +32,7 @@ def errors_table(sheet: Sheet) -> Table:
         paper = spread(*line.paper) if line.paper else NONE
         columns = {
             "Method": marked(line.label, method_class(line.settings.method).note),
-            "Data": line.data,
+            "Data": not sheet.data and line.data,
             "Network": networks and line.backbone,
             "Paper": quotes and paper,
             "Ours": spread(line.errors.mean, line.errors.deviation),
@@ -48,10 +48,10 @@ def errors_table(sheet: Sheet) -> Table:
         + "Differences from the full method are paired by seed, with a 95% interval. " * target.paired
         + "The control trains on the labeled images only, with the row's augmentation, budget and seeds. "
         "Images and time are for one run, compiling apart, and runs that shared their device are not timed. "
-        f"A row that is {NOT_RUN} has no record. A dash is a value that the paper lacks, or that the row cannot have."
+        f'"{NOT_RUN}" means that there is no record. A dash is a value that the paper lacks or the row cannot have.'
     )
     notes = [legend, *(f"({number}) {note}" for note, number in footnotes.items())]
-    return Table(sheet.name, target.title, sheet.caption, cells, values, notes)
+    return Table(sheet.name, target.title, _caption(sheet), cells, values, notes)
 
 
 def cost_cells(line: Line) -> dict[str, str]:
@@ -89,15 +89,17 @@ def funnel(sheet: Sheet) -> Table:
                 }
                 values.append(value)
                 cells.append(
-                    {"Variant": line.label, "Data": line.data, "Selections": rounds, "After": stage.name}
-                    | {"Kept": f"{value['kept']:,.0f}", "Kept: right": percent(stage.precision)}
-                    | {"Removed": f"{value['removed']:,.0f}", "Removed: right": percent(value["removed_precision"])}
+                    {"Variant": line.label}
+                    | ({} if sheet.data else {"Data": line.data})
+                    | {"Selections": rounds, "After": stage.name}
+                    | {"Kept": f"{value['kept']:,.1f}", "Kept: right": percent(stage.precision)}
+                    | {"Removed": f"{value['removed']:,.1f}", "Removed: right": percent(value["removed_precision"])}
                 )
     legend = (
         "Pool images in one run, as a mean over seeds. Later selections are summed. A good filter removes "
         "pseudo-labels that are less often right than those it keeps."
     )
-    return Table(f"{sheet.name}-funnel", "What each filter removed", sheet.caption, cells, values, [legend])
+    return Table(f"{sheet.name}-funnel", "What each filter removed", _caption(sheet), cells, values, [legend])
 
 
 def pooled_stages(line: Line, first: bool) -> list[Stage]:
@@ -157,6 +159,10 @@ def hardware(record: Record) -> tuple[str, str]:
     if where.device != "cpu":
         return where.device, ""
     return f"cpu, {where.threads} thread{'s' * (where.threads > 1)}", where.processor
+
+
+def _caption(sheet: Sheet) -> str:
+    return f"{sheet.data}. {sheet.caption}" if sheet.data else sheet.caption
 
 
 def _times(records: Collection[Record]) -> dict[tuple[str, str], float | None]:

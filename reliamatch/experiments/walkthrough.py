@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -29,10 +30,11 @@ class Source:
     """Shows functions as the package has them, so that the walkthrough cannot drift from the code."""
 
     def __init__(self, *functions: Any) -> None:
-        self.text = "\n\n".join(map(inspect.getsource, functions))
+        self.text = "\n\n".join(textwrap.dedent(inspect.getsource(function)) for function in functions)
 
     def _repr_markdown_(self) -> str:
-        return f"```python\n{self.text}```"
+        """In a narrow window the code scrolls sideways, as a cell does. Left alone, it would break inside words."""
+        return f'<div style="overflow-x: auto"><div style="width: 80em">\n\n```python\n{self.text}```\n\n</div></div>'
 
     def __repr__(self) -> str:
         return self.text

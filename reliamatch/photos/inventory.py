@@ -142,7 +142,7 @@ class Inventory:
         counts = self.counts
         labeled = f"{sum(counts.values()):,} labeled in {len(counts):,} classes"
         lines = [f"{len(self.images):,} images: {labeled}, {self.unlabeled:,} unlabeled"]
-        sections = {"Labels by class": [f"{count:>6,}  {name}" for name, count in counts.items()]} if counts else {}
+        sections = {"Labels by class": [f"{name}: {count:,}" for name, count in counts.items()]} if counts else {}
         for title, entries in (sections | self.findings()).items():
             lines += ["", f"{title} ({len(entries):,})", *(f"  {entry}" for entry in entries[:most])]
             if most is not None and len(entries) > most:

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from reliamatch.errors import ReliaMatchError
+from reliamatch.errors import ReliaMatchError, WriteFailed
 from reliamatch.photos.network import MAX_DEFAULT_SIDE, Network
 from reliamatch.photos.pictures import Unreadable, as_batch, read_ahead, read_picture
 
@@ -54,7 +54,10 @@ def open_cache(folder: str | Path | None) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(path, timeout=60)) as cache:
             cache.executescript(TABLES)
             yield cache
-    except (sqlite3.Error, OSError) as error:
+    except (sqlite3.OperationalError, OSError) as error:
+        advice = "What it holds is intact. Make room for it, or pass --cache."
+        raise WriteFailed(f"Could not write the cache {path} ({error}). {advice}") from error
+    except sqlite3.Error as error:
         raise ReliaMatchError(f"The cache {path} cannot be used ({error}). Delete it, or pass --cache.") from error
 
 
