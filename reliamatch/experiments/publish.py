@@ -105,11 +105,8 @@ def _sheets(budget: str, results: Results) -> Iterator[Sheet]:
     ablation, placed = TARGETS["ablation"], {key(row.settings) for row in TARGETS["table3"].rows(asked)}
     for method in sorted({record.settings.method for record in results} & methods().keys() - {"supervised"}):
         full, *_, supervised = ablation.rows(asked.replace(method=method))
-        changed = {
-            key(settings): settings
-            for settings in (record.settings.replace(seed=0) for record in results)
-            if _same_row(settings, full.settings) and settings != full.settings and key(settings) not in placed
-        }
+        same_row = (record.settings.replace(seed=0) for record in results if _same_row(record.settings, full.settings))
+        changed = {key(run): run for run in same_row if run != full.settings and key(run) not in placed}
         if changed and results.of(full.settings):
             rows = sorted((variant(settings, full.settings) for settings in changed.values()), key=lambda r: r.label)
             yield Sheet.of_rows(f"ablation-{method}", ablation, [full, *rows, supervised], asked, results)
