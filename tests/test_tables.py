@@ -110,6 +110,8 @@ def test_a_small_budget_gives_a_direction():
     records += seeds(full.replace(pseudo_label_filter=False), [19])
     found = claims.modules(sheet("table3", records, "cpu"))
     assert [finding.direction for finding in found] == ["agrees", "leans against", ""]
+    records += seeds(full.replace(feature_filter=False, pseudo_label_filter=False), [20, 21, 22])
+    assert list(claims.modules(sheet("table3", records, "cpu")))[-1].direction == "no difference"
 
 
 def test_a_ranking_is_not_reproduced_before_every_rival_has_run():

@@ -56,7 +56,9 @@ class Finding:
         mean = self.sample.mean
         if mean is None or not self.comparison:
             return ""
-        if len(self.sample.values) == 1 and mean != self.bound:
+        if set(self.sample.values) == {self.bound}:
+            return "no difference"
+        if len(self.sample.values) == 1:
             return "leans for" if mean < self.bound else "leans against"
         return {True: "agrees", False: "disagrees", None: "unclear"}[self.holds]
 
