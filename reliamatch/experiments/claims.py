@@ -105,7 +105,7 @@ def modules(sheet: Sheet) -> Iterator[Finding]:
 def robustness(sheet: Sheet) -> Iterator[Finding]:
     for lines in sheet.by_dataset().values():
         fewest, *_, most = (line for line in lines if line.settings.method == "reliamatch")
-        claim = f"With {fewest.settings.labels} labels, error is within {SIGNIFICANT_RISE:g} points of {most.data}"
+        claim = f"Error on {fewest.data} is within {SIGNIFICANT_RISE:g} points of that with {most.settings.labels:,}"
         paper = "no significant rise; the bound is ours"
         yield Finding(claim, paper, fewest, paired(fewest.records, most.records), SIGNIFICANT_RISE)
 

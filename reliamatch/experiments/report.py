@@ -110,8 +110,8 @@ def _claims(sheets: Sheets, target: str) -> list[Claim]:
 
 def _directions(budget: str, every: list[Claim]) -> str:
     found = Counter(claim[budget].direction for claim in every if budget in claim and claim[budget].direction)
-    counts = ", ".join(f"{direction}: {number}" for direction, number in sorted(found.items()))
-    return f"- Comparisons at the `{budget}` budget. {counts.capitalize() or 'None has been run'}."
+    counts = ", ".join(f"{direction} ({number})" for direction, number in sorted(found.items()))
+    return f"- Comparisons at the `{budget}` budget: {counts or NOT_RUN}."
 
 
 def _cells(claim: Claim) -> dict[str, str]:
