@@ -192,9 +192,10 @@ def test_a_half_replaced_result_is_refused_and_repaired(small, tmp_path, fit, mo
 
 
 def test_a_fit_clears_what_a_killed_one_left(small, tmp_path, fit):
-    (tmp_path / "out" / ".partial-killed" / "model").mkdir(parents=True)
+    (tmp_path / "out" / ".partial-k1lled_x" / "model").mkdir(parents=True)
+    (tmp_path / "out" / ".partial-mine").mkdir()
     fit(small, tmp_path / "out")
-    assert not list((tmp_path / "out").glob(".*"))
+    assert [path.name for path in (tmp_path / "out").glob(".*")] == [".partial-mine"]
 
 
 def test_a_later_format_is_refused(result, tmp_path):

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from reliamatch.errors import ReliaMatchError
+from reliamatch.errors import ReliaMatchError, WriteFailed
 from reliamatch.photos.folders import RESULT_STAMP
 from reliamatch.photos.verdicts import COLUMNS
 from reliamatch.storage import check_format, format_stamp, write_atomically
@@ -69,10 +69,10 @@ def new_result(folder: Path, facts: dict[str, Any]) -> Iterator[Path]:
             for name in FILES:
                 (staging / name).replace(folder / name)
             write_atomically(folder / RESULT_STAMP, json.dumps(stamp, indent=2))
-        for leftover in folder.glob(f"{STAGING}*"):  # of a fit that was killed
+        for leftover in folder.glob(STAGING + "[a-z0-9_]" * 8):  # of a fit that was killed: tempfile's names alone
             shutil.rmtree(leftover, ignore_errors=True)
     except OSError as error:
-        raise ReliaMatchError(f"Could not write {folder}: {error.strerror}.") from error
+        raise WriteFailed(f"Could not write {folder}: {error.strerror}.") from error
     finally:
         if not existed:
             with suppress(OSError):
