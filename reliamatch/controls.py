@@ -1,17 +1,20 @@
-"""The run that a method has to beat: the labeled images only, with that method's augmentation."""
+"""The run that a method has to beat: the same training, with labeled images in the place of the unlabeled ones."""
 
 from typing import get_args
 
-from reliamatch.config import Settings, View
+from reliamatch.config import FilterSettings, Settings, View
+from reliamatch.engine.trainer import images_per_step
 from reliamatch.recipes import method_class, recipe
 
-SHARED = ["labels", "seed", "backbone", "pretrained", "dropout", "images", "mixup"]
-# The settings that act on each view. A control takes no others, so that many methods share one control.
-ACTING: dict[View, list[str]] = {
-    "plain": [],
-    "weak": ["flip", "shift"],
-    "strong": ["flip", "shift", "operations", "magnitude", "colour", "cutout"],
+# The settings that say how the pool is used. A control keeps every other one, also any that is added later.
+ABOUT_THE_POOL = {
+    *FilterSettings.model_fields,
+    *("method", "options", "custom_method", "unlabeled_batch", "pool_imbalance"),
+    *("rounds", "first_round", "last_round", "restart", "permanent", "soft_labels", "class_weights", "labeled_share"),
 }
+STRONG = {"operations", "magnitude", "colour", "cutout"}
+# The settings that do not act on a view. They are dropped too, so that more methods share one control.
+IDLE: dict[View, set[str]] = {"plain": STRONG | {"flip", "shift"}, "weak": STRONG, "strong": set()}
 
 
 def strongest_view(settings: Settings) -> View:
@@ -20,10 +23,14 @@ def strongest_view(settings: Settings) -> View:
 
 
 def control(settings: Settings) -> Settings:
-    """The `supervised` run with the same data, seed, network and budget, the strongest view and the same mixup."""
+    """The `supervised` run with the method's network, optimizer, schedule, weight average, mixup and strongest view.
+
+    It takes as many steps as the method, each on as many images. It never restarts, since it has nothing to relabel.
+    """
     view = strongest_view(settings)
-    same = {name: getattr(settings, name) for name in SHARED + ACTING[view]}
-    return recipe("supervised", settings.budget, settings.dataset, view=view, **same)
+    batch_size = images_per_step(settings, method_class(settings.method))
+    kept = settings.model_dump(exclude=ABOUT_THE_POOL | IDLE[view])
+    return recipe("supervised", **kept | {"view": view, "batch_size": batch_size})
 
 
 def augmentation(settings: Settings) -> str:
