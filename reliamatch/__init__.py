@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "arrays": ["fit"],
-    "classifier": ["Classifier", "load_model"],
+    "engine.classifier": ["Classifier", "load_model"],
     "config": ["FilterSettings", "Settings"],
     "data.benchmarks": ["Benchmark", "load_benchmark"],
     "data.training": ["TrainingData"],
@@ -22,7 +22,7 @@ _EXPORTS = {
     "loop": ["Loop", "observe", "transfer"],
     "method": ["Batch", "Method", "Network"],
     "recipes": ["methods", "recipe"],
-    "runtime": ["Runtime"],
+    "engine.runtime": ["Runtime"],
 }
 _MODULES = ["augment", "backbones", "filters", "loop", "photos"]
 __all__ = sorted([*_MODULES, *(name for names in _EXPORTS.values() for name in names)])

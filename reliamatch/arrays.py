@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reliamatch.classifier import Classifier
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.classifier import Classifier
+from reliamatch.engine.history import History
+from reliamatch.engine.runtime import Runtime
 from reliamatch.filters import Filter
-from reliamatch.history import History
 from reliamatch.loop import Loop
 from reliamatch.recipes import recipe
-from reliamatch.runtime import Runtime
 
 
 class Fitted(NamedTuple):

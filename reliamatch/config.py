@@ -119,3 +119,8 @@ class Settings(FilterSettings):
         """
         identity = json.dumps([algorithm, fingerprint, self.model_dump(exclude_defaults=True)], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:12]
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed of its own for each purpose, such as derive_seed(settings.seed, "validation")."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])

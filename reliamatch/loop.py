@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
 from reliamatch.engine.batches import LabeledSet
+from reliamatch.engine.classifier import Classifier
+from reliamatch.engine.history import History, Round
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.supervisor import Progress, Supervisor
 from reliamatch.engine.trainer import Span, Trainer
 from reliamatch.errors import ReliaMatchError
 from reliamatch.filters import Evidence, Filter, Selection, select
-from reliamatch.history import History, Round
 from reliamatch.recipes import method_class, with_own_code
-from reliamatch.runtime import Runtime
-from reliamatch.supervisor import Progress, Supervisor
 
 
 class Loop:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings, View
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.classifier import Classifier
 
 # (rows of the training images, view) -> features and probabilities in eval mode, on the training device
 Embed = Callable[[Tensor, str], tuple[Tensor, Tensor]]

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import reliamatch
-from reliamatch import Loop, ReliaMatchError, Settings, TimeLimit, recipe, storage
+from reliamatch import Loop, ReliaMatchError, Settings, TimeLimit, recipe
+from reliamatch.engine import storage
 from reliamatch.experiments.records import read_record
 from reliamatch.experiments.run import SPLIT_FORMAT, model_path
 from reliamatch.experiments.tuning import trial
@@ -75,7 +76,7 @@ def test_ctrl_c_resumes_inside_the_round(tmp_path, cpu, unbroken, request):
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys, torch, reliamatch
-from reliamatch import supervisor
+from reliamatch.engine import supervisor
 torch.set_num_threads(1)
 supervisor.CHECKPOINT_SECONDS = 0
 def watch(progress):

@@ -1,9 +1,9 @@
 """The floor: the supervised control, which `experiments.run` hands the label of every training image."""
 
 from reliamatch.baselines.supervised import Supervised
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.classifier import Classifier
 from reliamatch.errors import ReliaMatchError
 
 

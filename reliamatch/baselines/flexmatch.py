@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from reliamatch.baselines.fixmatch import FixMatch
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.classifier import Classifier
 
 
 class FlexMatch(FixMatch):

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reliamatch.baselines.common import one_round
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.classifier import Classifier
 from reliamatch.method import Batch, Method, Network, frozen_statistics
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from reliamatch.baselines.common import epochs
 from reliamatch.baselines.mean_teacher import MeanTeacher
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings
 from reliamatch.data.training import UNLABELED, TrainingData
+from reliamatch.engine.classifier import Classifier
 from reliamatch.filters import EPSILON
 from reliamatch.method import Batch, Embed
 

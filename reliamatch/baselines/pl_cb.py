@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reliamatch.baselines.common import entropy, epochs, is_long, one_round
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.classifier import Classifier
 from reliamatch.method import Batch, Embed, Method, Network, mixup
 
 

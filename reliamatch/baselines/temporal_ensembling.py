@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reliamatch.baselines.common import one_round, ramped_weight, squared_error, together
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.classifier import Classifier
 from reliamatch.method import Batch, Method, Network
 
 

@@ -20,9 +20,9 @@ from reliamatch import augment
 from reliamatch.backbones import create_backbone
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.trainer import Trainer
 from reliamatch.recipes import method_class
-from reliamatch.runtime import Runtime
 
 
 def engine(data: TrainingData, settings: Settings, runtime: Runtime) -> Iterator[int]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from reliamatch.engine.runtime import Runtime
 from reliamatch.experiments.provenance import peak_memory_mib
 from reliamatch.filters import Evidence, select
-from reliamatch.runtime import Runtime
 
 WIDTH, CLASSES, LABELED = 384, 1000, 10_000
 

@@ -15,9 +15,9 @@ from reliamatch.benchmarks import contenders
 from reliamatch.config import Settings
 from reliamatch.data.benchmarks import read_dataset
 from reliamatch.data.training import UNLABELED, TrainingData
+from reliamatch.engine.runtime import Runtime
 from reliamatch.experiments.cost import images_per_second
 from reliamatch.recipes import recipe
-from reliamatch.runtime import Runtime
 
 TURNS = 5
 # A DataLoader's workers fill their queues while the others run, so each turn starts by using up that head start.

@@ -10,9 +10,9 @@ import torch
 from reliamatch.benchmarks.contenders import cores
 from reliamatch.benchmarks.costs import measure_costs
 from reliamatch.benchmarks.steps import measure_steps
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.storage import write_atomically
 from reliamatch.experiments import provenance
-from reliamatch.runtime import Runtime
-from reliamatch.storage import write_atomically
 
 
 def benchmark(out: Path, data: Path, runtime: Runtime, seconds: float) -> None:

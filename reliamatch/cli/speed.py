@@ -16,6 +16,6 @@ def benchmark(
 ) -> None:
     """Time training steps on CIFAR-10 against the usual pipelines. Run it on an idle machine."""
     from reliamatch.benchmarks import suite
-    from reliamatch.runtime import Runtime
+    from reliamatch.engine.runtime import Runtime
 
     suite.benchmark(out, data, Runtime.detect(device), seconds)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reliamatch.config import derive_seed
 from reliamatch.data.training import UNLABELED, Labeled, TrainingData, as_images, fingerprint
 from reliamatch.errors import DataUnavailable, ReliaMatchError, check_name
-from reliamatch.runtime import derive_seed
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
-from reliamatch.runtime import Runtime
+from reliamatch.engine.runtime import Runtime
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reliamatch.config import Settings
-from reliamatch.runtime import Runtime
+from reliamatch.engine.runtime import Runtime
 
 
 def rate_factor(progress: Tensor, settings: Settings) -> Tensor:

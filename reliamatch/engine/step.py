@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 
-from reliamatch.classifier import Classifier
+from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.optimizers import Optimizer
+from reliamatch.engine.runtime import Runtime
 from reliamatch.method import Batch, Method, Network
-from reliamatch.runtime import Runtime
 
 
 class Step:

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 from reliamatch import augment
-from reliamatch.classifier import Classifier
 from reliamatch.config import Settings, View
 from reliamatch.data.training import TrainingData
 from reliamatch.engine.batches import Epochs, LabeledSet, Source, sources
+from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.optimizers import Optimizer, rate_factor
+from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.step import Step
 from reliamatch.errors import Diverged, ReliaMatchError
 from reliamatch.method import Method, Network
-from reliamatch.runtime import Runtime
 
 # Input values augmented at once: enough to hide a GPU's launch costs, few enough for a CPU's cache.
 BLOCK_VALUES = {"cuda": 2**25, "mps": 2**23, "cpu": 2**21}

@@ -9,12 +9,12 @@ import torch
 
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
+from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.trainer import Trainer
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments import provenance
 from reliamatch.experiments.records import Record
 from reliamatch.method import Method
-from reliamatch.runtime import Runtime
 
 PROBE_SECONDS = 0.5
 PROBE_OVERHEAD = 1.15  # validation and selection, which a probe leaves out

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from reliamatch import supervisor
+from reliamatch.engine import supervisor
+from reliamatch.engine.storage import load_tree, locked, write_atomically
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments.records import read_records, record_path
 from reliamatch.experiments.results import Results
-from reliamatch.storage import load_tree, locked, write_atomically
 
 NOT_TAKEN = "records not taken (another run of the same settings is there; --replace takes them)"
 

@@ -105,7 +105,7 @@ def execute(path: Path, parameters: dict[str, str]) -> str | None:
 
 def _save(notebook: Any, path: Path, parameters: dict[str, str]) -> None:
     """Without spent progress lines, timings, or the paths of this machine."""
-    from reliamatch.storage import write_atomically
+    from reliamatch.engine.storage import write_atomically
 
     notebook.metadata.pop("papermill", None)
     for number, cell in enumerate(notebook.cells):

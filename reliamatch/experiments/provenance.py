@@ -13,7 +13,7 @@ import torch
 import torchvision
 
 import reliamatch
-from reliamatch.runtime import Runtime
+from reliamatch.engine.runtime import Runtime
 
 
 @cache

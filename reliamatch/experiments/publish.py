@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from reliamatch.config import Settings
+from reliamatch.engine.storage import write_atomically
 from reliamatch.errors import ReliaMatchError, check_name
 from reliamatch.experiments import figures, report, tables
 from reliamatch.experiments.formats import Picture, Table, as_csv
@@ -15,7 +16,6 @@ from reliamatch.experiments.results import Results, key
 from reliamatch.experiments.sheet import Sheet
 from reliamatch.experiments.targets import TARGETS, variant
 from reliamatch.recipes import BUDGETS, methods
-from reliamatch.storage import write_atomically
 
 EVERY_SEED = 2**32
 START, END = "<!-- results:start -->", "<!-- results:end -->"

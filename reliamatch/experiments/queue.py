@@ -13,13 +13,13 @@ from multiprocessing.connection import wait
 import torch
 
 from reliamatch.config import Settings
+from reliamatch.engine.supervisor import Progress
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments.cost import Costs, duration
 from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.results import Results, changes_from_recipe, key, shipped, spell
 from reliamatch.experiments.status import StatusLine
 from reliamatch.experiments.worker import Bench, Outcome, Worker, runtime_for
-from reliamatch.supervisor import Progress
 
 RETRY_SECONDS = 1.0
 

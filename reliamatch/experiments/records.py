@@ -6,8 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from reliamatch.config import Settings
+from reliamatch.engine.storage import check_format, format_stamp, write_atomically
 from reliamatch.errors import ReliaMatchError
-from reliamatch.storage import check_format, format_stamp, write_atomically
 
 FORMAT = "reliamatch-record", 1
 

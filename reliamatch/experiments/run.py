@@ -10,6 +10,9 @@ import torch
 from reliamatch.baselines.all_labels import AllLabels
 from reliamatch.config import ALGORITHM_VERSION, Settings
 from reliamatch.data.benchmarks import Benchmark, load_benchmark
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.storage import locked, remove, save_tree
+from reliamatch.engine.supervisor import Progress
 from reliamatch.experiments import provenance
 from reliamatch.experiments.records import (
     CurvePoint,
@@ -24,9 +27,6 @@ from reliamatch.experiments.records import (
 from reliamatch.filters import Filter, Selection
 from reliamatch.loop import Loop
 from reliamatch.recipes import with_own_code
-from reliamatch.runtime import Runtime
-from reliamatch.storage import locked, remove, save_tree
-from reliamatch.supervisor import Progress
 
 SPLIT_FORMAT = "reliamatch-split", 1
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from reliamatch.engine.storage import write_atomically
 from reliamatch.experiments import targets
 from reliamatch.experiments.formats import Picture, Table, as_csv
 from reliamatch.experiments.parameters import Parameters
@@ -11,7 +12,6 @@ from reliamatch.experiments.queue import Queue
 from reliamatch.experiments.results import Results, shipped
 from reliamatch.experiments.sheet import Sheet
 from reliamatch.experiments.tables import every_run
-from reliamatch.storage import write_atomically
 
 Output = TypeVar("Output", Table, Picture)
 LISTED_RUNS = 12

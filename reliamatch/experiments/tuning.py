@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from reliamatch.config import Settings
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.storage import locked, write_atomically
 from reliamatch.experiments.run import run
-from reliamatch.runtime import Runtime
-from reliamatch.storage import locked, write_atomically
 
 
 def trial(

@@ -16,11 +16,11 @@ from torch import Tensor
 from reliamatch import augment, filters
 from reliamatch.config import Settings, View
 from reliamatch.data.benchmarks import Benchmark
+from reliamatch.engine.history import History
 from reliamatch.experiments import style
 from reliamatch.experiments.formats import Picture
 from reliamatch.experiments.run import stages
 from reliamatch.filters import Evidence, Selection
-from reliamatch.history import History
 
 GALLERY_WIDTH = 12
 MAPPED_IMAGES = 1200

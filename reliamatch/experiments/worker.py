@@ -15,13 +15,13 @@ import torch
 from filelock import Timeout
 
 from reliamatch.config import Settings
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.storage import locked
+from reliamatch.engine.supervisor import Progress, first_round_path
 from reliamatch.errors import DataUnavailable, ReliaMatchError, TimeLimit, WriteFailed
 from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.results import key
 from reliamatch.experiments.run import benchmark_for, run
-from reliamatch.runtime import Runtime
-from reliamatch.storage import locked
-from reliamatch.supervisor import Progress, first_round_path
 
 
 class Outcome(NamedTuple):

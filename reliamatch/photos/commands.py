@@ -11,6 +11,8 @@ import torch
 import reliamatch
 from reliamatch.config import Settings
 from reliamatch.data.training import UNLABELED
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.storage import load_tree, save_tree, write_atomically
 from reliamatch.errors import ReliaMatchError
 from reliamatch.photos import BACKBONE, FINETUNE_STEPS, results
 from reliamatch.photos.estimate import HeldOut
@@ -23,8 +25,6 @@ from reliamatch.photos.scanning import scan
 from reliamatch.photos.tables import write_csv
 from reliamatch.photos.training import train_frozen
 from reliamatch.photos.verdicts import Exemplars, as_index, judge, with_unreadable
-from reliamatch.runtime import Runtime
-from reliamatch.storage import load_tree, save_tree, write_atomically
 
 MIN_STEPS = 20
 

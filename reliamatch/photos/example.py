@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from reliamatch.engine.storage import write_atomically
 from reliamatch.errors import ReliaMatchError
-from reliamatch.storage import write_atomically
 
 LABELS = 5  # of each class
 

@@ -12,11 +12,11 @@ from timm.models import register_model
 from torch import Tensor, nn
 
 from reliamatch.data.training import UNLABELED, TrainingData
+from reliamatch.engine.runtime import Runtime
 from reliamatch.filters import class_anchors
 from reliamatch.loop import Loop
 from reliamatch.photos.network import Head
 from reliamatch.recipes import recipe
-from reliamatch.runtime import Runtime
 
 MAX_POOL = 50_000  # a linear head learns no more from a larger one
 MAX_GRAPH = 12_000  # images among which neighbours are sought

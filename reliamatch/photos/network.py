@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.storage import write_atomically
 from reliamatch.errors import ReliaMatchError, check_name
-from reliamatch.runtime import Runtime
-from reliamatch.storage import write_atomically
 
 MAX_DEFAULT_SIDE, MIN_SIDE, MAX_SIDE = 224, 16, 1024
 

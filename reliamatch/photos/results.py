@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from reliamatch.engine.storage import check_format, format_stamp, write_atomically
 from reliamatch.errors import ReliaMatchError, WriteFailed
 from reliamatch.photos.folders import RESULT_STAMP
 from reliamatch.photos.verdicts import COLUMNS
-from reliamatch.storage import check_format, format_stamp, write_atomically
 
 FORMAT = "reliamatch-result", 1
 EXEMPLARS_FORMAT = "reliamatch-exemplars", 1

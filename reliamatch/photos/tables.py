@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import openpyxl
 import pandas as pd
 
+from reliamatch.engine.storage import write_atomically
 from reliamatch.errors import ReliaMatchError
 from reliamatch.photos.pictures import SUFFIXES
-from reliamatch.storage import write_atomically
 
 MAX_MEGABYTES, MAX_UNPACKED_MEGABYTES = 100, 500
 HEADER_ROWS = 50  # how far down the header may be

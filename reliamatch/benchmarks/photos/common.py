@@ -12,12 +12,12 @@ from torch import Tensor
 
 from reliamatch import photos
 from reliamatch.data.benchmarks import stratified_split
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.storage import write_atomically
 from reliamatch.experiments.provenance import commit, processor
 from reliamatch.photos.example import write_example
 from reliamatch.photos.network import Network
 from reliamatch.photos.scanning import scan
-from reliamatch.runtime import Runtime
-from reliamatch.storage import write_atomically
 
 Data = Annotated[Path, typer.Option(help="For torchvision's data sets, their image folders and features.")]
 DATA, OUT = Path("data"), Path("paper_results/photos")

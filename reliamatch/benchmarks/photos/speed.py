@@ -18,10 +18,10 @@ from torch import Tensor
 
 from reliamatch import photos
 from reliamatch.benchmarks.photos.common import DATA, OUT, SIDE, SOURCES, SPLITS, Data, embedded, record
+from reliamatch.engine.runtime import Runtime
 from reliamatch.experiments.provenance import peak_memory_mib
 from reliamatch.photos.network import MAX_DEFAULT_SIDE, Network
 from reliamatch.photos.scanning import file_contents, open_cache, scan
-from reliamatch.runtime import Runtime
 
 
 def plain_script(folder: Path, model: Any, workers: int, half_precision: bool) -> Tensor:

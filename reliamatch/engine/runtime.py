@@ -1,7 +1,6 @@
 """Where and how a run computes. None of this is part of a run's identity."""
 
 import ctypes
-import hashlib
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from reliamatch.config import derive_seed
 from reliamatch.errors import ReliaMatchError
 
 
@@ -72,7 +72,3 @@ class Runtime:
             elif self.device.type == "mps":
                 torch.mps.manual_seed(seed)
             yield
-
-
-def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from reliamatch.config import Settings
 from reliamatch.engine.batches import LabeledSet
+from reliamatch.engine.history import History
+from reliamatch.engine.storage import load_tree, save_tree
 from reliamatch.engine.trainer import Span, Trainer
 from reliamatch.errors import TimeLimit
-from reliamatch.history import History
-from reliamatch.storage import load_tree, save_tree
 
 FORMAT = "reliamatch-checkpoint", 1
 CHECKPOINT_SECONDS = 20.0

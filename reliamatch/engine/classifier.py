@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from reliamatch.backbones import create_backbone
 from reliamatch.data.training import as_images
+from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.storage import load_tree, save_tree
 from reliamatch.errors import ReliaMatchError
-from reliamatch.runtime import Runtime
-from reliamatch.storage import load_tree, save_tree
 
 FORMAT = "reliamatch-model", 1
 
