@@ -1,7 +1,9 @@
 """Errors that are meant for users: one clear line, with no traceback needed."""
 
 import difflib
+import sys
 from collections.abc import Iterable
+from functools import cache
 
 
 class ReliaMatchError(Exception):
@@ -26,6 +28,12 @@ class WriteFailed(ReliaMatchError):
 
 class TimeLimit(ReliaMatchError):
     """The run saved a checkpoint and paused. The same call resumes it."""
+
+
+@cache
+def notify(message: str) -> None:
+    """Say one line, once in a process, about something that the user should know and that stops nothing."""
+    print(message, file=sys.stderr, flush=True)
 
 
 def check_name(kind: str, name: str, known: Iterable[str]) -> str:

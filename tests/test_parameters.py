@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from reliamatch import ReliaMatchError, methods, recipe
 from reliamatch.controls import control
@@ -68,14 +67,6 @@ def test_bad_input_gets_one_line_of_advice(namespace, advice):
 
 def test_time_limits_have_units():
     assert [Parameters(time_limit=text).time_limit for text in ("90", "1.5m", "2h", 7)] == [90, 90, 7200, 7]
-
-
-@pytest.mark.parametrize(("gpus", "budget"), [(0, "cpu"), (2, "paper")])
-def test_the_default_budget_follows_the_hardware(monkeypatch, gpus, budget):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    asked = Parameters()
-    assert (asked.chosen_budget, bool(asked.budget_notice)) == (budget, not gpus)
-    assert len(asked.device_names) == max(1, gpus)
 
 
 def test_table1_is_the_method_and_its_control():

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from reliamatch.config import Settings, Validated
 from reliamatch.data.benchmarks import DATASETS
+from reliamatch.engine.runtime import usable_devices
 from reliamatch.errors import ReliaMatchError, check_name
 from reliamatch.experiments import LOCAL
 from reliamatch.experiments.results import CHECKOUT, SHIPPED
@@ -28,7 +28,7 @@ SWITCHES = [
     "tau0",
     "threshold",
 ]
-NOT_CHANGES = {"method", "budget", "dataset", "seed", "options", "custom_filters", "custom_method"}
+NOT_CHANGES = {"method", "budget", "dataset", "seed", "options", "custom_filters", "custom_method", "edited_code"}
 SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -78,8 +78,7 @@ class Parameters(Validated):
     @property
     def device_names(self) -> tuple[str, ...]:
         """Those asked for, else every CUDA GPU, else MPS or the CPU."""
-        gpus = tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
-        return self.devices or gpus or ("mps" if torch.backends.mps.is_available() else "cpu",)
+        return self.devices or usable_devices()
 
     @field_validator("budget", mode="before")
     @classmethod
