@@ -27,7 +27,7 @@ RELIAMATCH := "$$PYTHON" -m reliamatch
 LOCAL := "$${OUT:-paper_results/local}"
 PAPER := $(addprefix reproduce-,table1 table2 table3 cifar100 figure5 curves compute)
 
-.PHONY: help setup demo lab test lint benchmark reproduce $(PAPER) ablation publish tables
+.PHONY: help setup demo lab test lint benchmark reproduce $(PAPER) ablation publish tables pin
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-20s %s\n", $$1, $$2 }' Makefile
@@ -74,6 +74,9 @@ tables: setup ## Redraw every shipped table and figure from the records, with no
 
 benchmark: setup ## Time the engine against the usual pipelines
 	@$(RELIAMATCH) benchmark --data "$${DATA:-data}" --out $(LOCAL)
+
+pin: setup ## After a change to the training code that moves no weight: keep the shipped records valid
+	@"$$PYTHON" -c "from reliamatch.identity.package import pin; pin()"
 
 test: setup ## Run the tests
 	@"$$PYTHON" -m pytest

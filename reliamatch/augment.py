@@ -26,10 +26,20 @@ def view(images: Tensor, kind: View, settings: Settings) -> Tensor:
     images = shift_and_flip(images, settings.shift, settings.flip)
     if kind == "weak":
         return images
-    operations = GEOMETRY + COLOUR if settings.colour else GEOMETRY
     for _ in range(settings.operations):
-        images = random_operation(images, operations, settings.magnitude)
+        images = random_operation(images, policy(settings), settings.magnitude)
     return cutout(images, settings.cutout)
+
+
+def policy(settings: Settings) -> list[Operation]:
+    """The operations to draw from, with enough blanks among them to give `operation_chance`."""
+
+    def shortened(translate: Operation) -> Operation:
+        return lambda images, strength: translate(images, settings.translation * strength)
+
+    known = GEOMETRY + COLOUR if settings.colour else GEOMETRY
+    operations = [shortened(one) if one in (translate_x, translate_y) else one for one in known]
+    return operations + [identity] * round(len(known) * (1 / settings.operation_chance - 1))
 
 
 def shift_and_flip(images: Tensor, shift: float, flip: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Every setting that can change a run's result. The defaults are the paper's recipe on CIFAR-10."""
+"""Every setting that can change a run's result. `recipes` has each budget's changes to these defaults."""
 
 import hashlib
 import json
@@ -51,8 +51,8 @@ class FilterSettings(Validated):
     anchor_quantile: Share = 0.0  # 0 is Eq. 4's minimum
     anchor_per_class: bool = False  # one similarity threshold for each class
     tau0: Share = 0.95  # Eq. 7's first threshold
-    # Three readings of Eq. 7, then two rules that keep the most confident share of each class or of the pool.
-    threshold: Literal["capped", "printed", "sigmoid", "class-share", "pool-share"] = "capped"
+    # Four readings of Eq. 7, then two rules that keep the most confident share of each class or of the pool.
+    threshold: Literal["capped", "printed", "described", "sigmoid", "class-share", "pool-share"] = "capped"
     first_share: Share = 0.2
     last_share: Share = 1.0
     prior_tolerance: Amount = 0.0  # see extras.pool_resembles_labels. 0 never assumes a class prior
@@ -100,6 +100,8 @@ class Settings(FilterSettings):
     flip: bool = True
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.125  # of the image's side
     operations: NonNegativeInt = 2  # random operations in a strong view
+    operation_chance: Annotated[float, Field(ge=0.1, le=1)] = 1.0  # that each of them is applied
+    translation: Share = 1.0  # the longest one, where 1 is RandAugment's 45% of the side
     magnitude: Share = 1.0  # each operation's strength is drawn uniformly up to this
     colour: bool = True  # off: geometric operations only
     cutout: Share = 0.5  # of the image's side
@@ -107,6 +109,7 @@ class Settings(FilterSettings):
     curve_points: PositiveInt = 60  # about how often the loss and the validation error are recorded
     options: dict[str, float] = Field(default_factory=dict)  # a baseline's own numbers
     custom_method: str = ""  # the fingerprint of a researcher's own method
+    edited_code: str = ""  # the fingerprint of the package's training code, where that is not the released one
 
     def without_filters(self) -> Self:
         """What the first round depends on. Ablations that agree here share that round."""

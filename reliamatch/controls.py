@@ -9,10 +9,10 @@ from reliamatch.recipes import method_class, recipe
 # The settings that say how the pool is used. A control keeps every other one, also any that is added later.
 ABOUT_THE_POOL = {
     *FilterSettings.model_fields,
-    *("method", "options", "custom_method", "unlabeled_batch", "pool_imbalance"),
+    *("method", "options", "custom_method", "edited_code", "unlabeled_batch", "pool_imbalance"),
     *("rounds", "first_round", "last_round", "restart", "permanent", "soft_labels", "class_weights", "labeled_share"),
 }
-STRONG = {"operations", "magnitude", "colour", "cutout"}
+STRONG = {"operations", "operation_chance", "translation", "magnitude", "colour", "cutout"}
 # The settings that do not act on a view. They are dropped too, so that more methods share one control.
 IDLE: dict[View, set[str]] = {"plain": STRONG | {"flip", "shift"}, "weak": STRONG, "strong": set()}
 
@@ -41,6 +41,7 @@ def augmentation(settings: Settings) -> str:
         "crop": weak and settings.shift,
         "flip": weak and settings.flip,
         f"{settings.operations} random op{'s' * (settings.operations > 1)}": strong and settings.operations,
+        f"each with chance {settings.operation_chance:g}": strong and settings.operation_chance < 1,
         "Cutout": strong and settings.cutout,
         f"mixup {settings.mixup:g}": settings.mixup,
     }

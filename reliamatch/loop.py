@@ -1,11 +1,10 @@
-"""The method: train, select, transfer, repeat. With `filters`, this file is the whole of ReliaMatch."""
+"""The method: train, select, transfer, restart. With `filters`, this file is the whole of ReliaMatch."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
 from reliamatch.config import Settings
 from reliamatch.data.training import TrainingData
@@ -14,9 +13,10 @@ from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.history import History, Round
 from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.supervisor import Progress, Supervisor
-from reliamatch.engine.trainer import Span, Trainer
-from reliamatch.errors import ReliaMatchError
-from reliamatch.filters import Evidence, Filter, Selection, select
+from reliamatch.engine.trainer import Trainer
+from reliamatch.extras import Rules
+from reliamatch.filters import Evidence, Filter
+from reliamatch.identity.own import running
 from reliamatch.recipes import method_class, with_own_code
 
 
@@ -37,18 +37,19 @@ class Loop:
         time_limit: float | None = None,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> None:
-        self.data, self.settings, self.filters = data, with_own_code(settings, filters), filters
+        self.data, self.settings = data, with_own_code(settings, filters)
+        self.rules = Rules(self.settings, filters)  # `filters.select` and `filters.transfer`, and what plugs into them
         self.trainer = Trainer(data, self.settings, method_class(settings.method), runtime or Runtime.detect())
-        self.ends = round_ends(self.trainer.total_steps, settings)
-        folder = None if checkpoints is None else Path(checkpoints)
-        self.supervisor = Supervisor(self.trainer, folder, time_limit, on_progress)
+        self.supervisor = Supervisor(self.trainer, checkpoints, time_limit, on_progress)
         self.history: History = self.supervisor.history
 
     def __iter__(self) -> Iterator[Round]:
         """Every round from the first, those finished before an interruption included."""
         yield from list(self.history.rounds)
         while not self.history.stopped:
-            yield self._round()
+            with running([*self.rules.filters, self.trainer.method_class]):
+                finished = self._round()
+            yield finished
 
     def finish(self) -> Classifier:
         """Train what is left, and return the model of the best round on validation data."""
@@ -59,38 +60,24 @@ class Loop:
         return model.eval()
 
     def _round(self) -> Round:
-        settings, trainer, history = self.settings, self.trainer, self.history
-        number, labeled = len(history.rounds) + 1, history.labeled
-        pool = self.data.pool_ids
-        if settings.permanent:
-            pool = pool[~torch.isin(pool, labeled.ids)]  # Eq. 12
-        last = number == settings.rounds or not len(pool)
+        history, settings = self.history, self.settings
 
-        # 1. Train. If the pool runs out early, the last round gets the rest of the budget.
-        steps = range(self.ends[number - 1], self.ends[-1 if last else number])
-        error = self.supervisor.train(Span(steps, steps if settings.restart else range(self.ends[-1])))
-        model = trainer.settled_model(labeled)
+        # 1. Train on the labeled set (Eq. 13). The last round stops here.
+        model = self.supervisor.train_round()
+        if history.stopped:
+            return self.supervisor.end_round(model)
 
-        # 2. Select.
-        evidence = selection = None
-        if last:
-            history.stopped = "last round" if number == settings.rounds else "pool empty"
-        else:
-            evidence = observe(trainer, model, labeled if settings.permanent else LabeledSet.of(self.data), pool)
-            previous = history.rounds[-1].selection if history.rounds else None
-            progress = (number - 1) / max(1, settings.rounds - 2)
-            selection = select(evidence, settings, previous, progress=progress, filters=self.filters)
-            if settings.restart and not selection.admitted.any():
-                history.stopped = "nobody survived"
-        finished = Round(number, len(labeled.ids), steps.stop * trainer.images_per_step, error, selection, evidence)
-        history.add(finished, model.state_dict())
+        # 2. Select among the images that have no label yet (Eqs. 2 to 10, and 12).
+        labeled = history.labeled if settings.permanent else LabeledSet.of(self.data)
+        pool = self.data.pool_ids[~torch.isin(self.data.pool_ids, labeled.ids)]
+        evidence = observe(self.trainer, model, labeled, pool)
+        selection = self.rules.select(evidence, history.rounds)
+        finished = self.supervisor.end_round(model, evidence, selection)
 
-        # 3. Transfer, and forget the model that chose the labels.
-        if evidence and selection and not history.stopped:
-            history.labeled = transfer(labeled, selection, evidence, settings)
-            if settings.restart:
-                trainer.restart(number + 1)
-        self.supervisor.charge("selection")
+        # 3. Transfer the survivors (Eq. 11), and forget the model that chose them.
+        history.labeled = self.rules.transfer(labeled, selection, evidence)
+        if settings.restart:
+            self.trainer.restart(finished.number + 1)
         return finished
 
 
@@ -100,27 +87,3 @@ def observe(trainer: Trainer, model: Classifier, labeled: LabeledSet, pool: torc
         labeled_features, _ = trainer.embed(model, labeled.ids, "plain")
         features, probabilities = trainer.embed(model, pool, trainer.settings.pool_view)
     return Evidence(pool, features.cpu(), probabilities.cpu(), labeled_features.cpu(), labeled.labels)
-
-
-def transfer(labeled: LabeledSet, selection: Selection, evidence: Evidence, settings: Settings) -> LabeledSet:
-    """Eq. 11: the admitted images join the labeled set. Unless transfer is permanent, the earlier ones leave it."""
-    admitted = selection.admitted
-    staying = len(labeled.ids) if settings.permanent else labeled.given
-    soft = None
-    if settings.soft_labels:
-        probabilities = evidence.aligned_probabilities if selection.aligned else evidence.probabilities
-        soft = F.softmax(probabilities[admitted].log() / settings.soft_labels, dim=1)
-        if settings.permanent and labeled.soft is not None:
-            soft = torch.cat([labeled.soft, soft])
-    ids = torch.cat([labeled.ids[:staying], selection.ids[admitted]])
-    return LabeledSet(ids, torch.cat([labeled.labels[:staying], selection.labels[admitted]]), labeled.given, soft)
-
-
-def round_ends(total_steps: int, settings: Settings) -> list[int]:
-    """0, then the step at which each round ends."""
-    lengths = torch.ones(settings.rounds, dtype=torch.float64)
-    lengths[0], lengths[-1] = settings.first_round, settings.last_round
-    ends = [0, *(total_steps * lengths.cumsum(0) / lengths.sum()).round().long().tolist()]
-    if len(set(ends)) < len(ends):
-        raise ReliaMatchError(f"images={settings.images} leaves one of the {settings.rounds} rounds without a step.")
-    return ends

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from reliamatch.config import Settings, View
 from reliamatch.data.training import TrainingData
 from reliamatch.engine.classifier import Classifier
+from reliamatch.errors import ReliaMatchError
 
 # (rows of the training images, view) -> features and probabilities in eval mode, on the training device
 Embed = Callable[[Tensor, str], tuple[Tensor, Tensor]]
@@ -82,7 +83,11 @@ class Method(nn.Module):
     refreshes = 0  # how many times in a run, evenly spaced, `refresh` is called
 
     def __init_subclass__(cls) -> None:
+        """A class may replace its own earlier self, as when a cell is run again, but never another method."""
         if "id" in vars(cls):
+            taken = Method.registry.get(cls.id, cls)
+            if (taken.__module__, taken.__name__) != (cls.__module__, cls.__name__):
+                raise ReliaMatchError(f"The id {cls.id!r} belongs to {taken.__name__}. Give {cls.__name__} another.")
             Method.registry[cls.id] = cls
 
     def __init__(self, settings: Settings, data: TrainingData, model: Classifier) -> None:
@@ -95,7 +100,7 @@ class Method(nn.Module):
         return base
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
-        """Eq. 13: cross-entropy on the labeled set, which includes the pseudo-labels admitted so far."""
+        """Eq. 13: cross-entropy on the labeled set, pseudo-labels included."""
         x, y = mixup(self.settings.mixup, batch.x, batch.y * batch.weight[:, None])
         return F.cross_entropy(net(x), y)
 
@@ -104,9 +109,9 @@ class Method(nn.Module):
 
 
 def beta(alpha: float, like: Tensor, count: int = 1) -> Tensor:
-    """Draws from Beta(alpha, alpha), made on the device of `like`."""
-    concentration = like.new_full((count,), alpha)
-    return torch.distributions.Beta(concentration, concentration, validate_args=False).sample()
+    """Draws from Beta(alpha, alpha), on the device of `like`."""
+    concentration = like.new_full((count,), alpha, device="cpu" if like.is_mps else None)  # older MPS has no sampler
+    return torch.distributions.Beta(concentration, concentration, validate_args=False).sample().to(like.device)
 
 
 def mix(share: Tensor, *tensors: Tensor) -> list[Tensor]:

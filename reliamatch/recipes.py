@@ -10,12 +10,13 @@ from reliamatch.config import Settings
 from reliamatch.data.benchmarks import DATASETS
 from reliamatch.errors import ReliaMatchError, check_name
 from reliamatch.filters import Filter
-from reliamatch.identity import describe, is_library_code
+from reliamatch.identity.own import describe, is_library_code
+from reliamatch.identity.package import edits
 from reliamatch.method import Method
 
-# Changes to the paper's recipe, which `Settings` has as its defaults. docs/tuning.md shows how they were chosen.
+# Changes to the defaults of `Settings`. docs/method.md has the paper's sources, and docs/tuning.md the others' trials.
 BUDGETS: dict[str, dict[str, Any]] = {
-    "paper": {},
+    "paper": {"operation_chance": 0.5, "translation": 0.69},  # one operation on average, and up to 9 pixels of 32
     "short": {"images": 20_000_000, "rounds": 4, "first_round": 0.5, "last_round": 2},
     "cpu": {
         "backbone": "small_cnn",
@@ -58,6 +59,8 @@ PLUS: dict[str, Any] = {
     "schedule": "linear",
     "last_round": 1,
     "cutout": 0,
+    "operation_chance": 1,
+    "translation": 1,
 }
 PLUS_LONG = {"batch_size": 1024, "labeled_share": 0.2, "magnitude": 0.7, "pool_view": "mirror"}
 PLUS_BRIEF = {"labeled_share": 0.3, "operations": 1, "pool_view": "plain", "first_round": 2}
@@ -108,19 +111,23 @@ def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None
     dataset = dataset or values.get("dataset", "cifar10")
     if dataset != "own":
         known = DATASETS[check_name("data set", dataset, DATASETS)]
-        values |= {"labels": known.labels, "flip": known.flip}
+        values |= {"labels": known.labels, "flip": known.flip, "shift": known.shift}
     options = changes.pop("options", {})
     values |= changes | {"method": method, "budget": budget, "dataset": dataset}
-    settings = method_class(method).configure(Settings(**values)).replace(**changes)
+    base = Settings(**values)
+    if budget == "paper":  # the first round is 750 epochs of the labels, as the default is of CIFAR-10's
+        base = base.replace(first_round=round(Settings().first_round * base.labels / Settings().labels, 4))
+    settings = method_class(method).configure(base).replace(**changes)
     for name in options:
         check_name(f"option of {method}", name, settings.options)
     return settings.replace(options=settings.options | options)
 
 
 def with_own_code(settings: Settings, filters: Sequence[Filter] = ()) -> Settings:
-    """Make the user's own filters and method part of the run's identity."""
+    """Make the user's own filters and method, and any edit to the package's training code, part of the identity."""
     own = tuple(map(describe, filters))
     if settings.custom_filters and not own:
         raise ReliaMatchError(f"These settings need the filters {', '.join(settings.custom_filters)}: pass them too.")
     method = method_class(settings.method)
-    return settings.replace(custom_filters=own, custom_method="" if is_library_code(method) else describe(method))
+    custom = "" if is_library_code(method) else describe(method)
+    return settings.replace(custom_filters=own, custom_method=custom, edited_code=edits(method))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms.v2 import functional as tv
 
-from reliamatch import Settings, augment
+from reliamatch import Settings, augment, recipe
 
 
 def affine(image, translate=(0, 0), shear=(0.0, 0.0)):
@@ -71,6 +71,14 @@ def test_operations_are_equally_likely_even_for_one_image():
     image = noise(1, 1, 1, 1)
     chosen = torch.cat([augment.random_operation(image, operations, 1).flatten() for _ in range(300)])
     assert chosen.bincount().min() > 75
+
+
+def test_the_paper_budget_skips_half_of_the_operations_and_translates_up_to_nine_pixels():
+    policy = augment.policy(recipe("reliamatch", "paper"))
+    assert policy.count(augment.identity) == 15 and len(policy) == 28
+    translate = policy[augment.GEOMETRY.index(augment.translate_x)]
+    moved = translate(noise(1, 3, 32, 32), torch.full((1, 1, 1, 1), 0.999))
+    assert (moved == augment.GREY).all(dim=2)[0, 0].sum() == 9
 
 
 @given(st.integers(1, 40), st.sampled_from([1, 3]), st.integers(1, 12), st.integers(1, 12), st.floats(0, 0.5))

@@ -18,7 +18,6 @@ from reliamatch.experiments.run import model_path
 from reliamatch.recipes import BUDGETS
 
 METHODS = {name: cls for name, cls in reliamatch.methods().items() if cls.__module__.startswith("reliamatch.")}
-WITH_POOL_LOSS = [name for name, cls in METHODS.items() if cls.views]
 DOCS = Path(__file__).parents[1] / "docs"
 aten = torch.ops.aten
 
@@ -171,15 +170,27 @@ def test_methods_that_reach_inside_the_network_work_on_the_papers_backbones(name
 
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("name", METHODS)
-def test_a_control_has_the_methods_data_network_budget_and_augmentation(name, budget):
+def test_a_control_has_the_methods_data_network_budget_optimizer_and_augmentation(name, budget):
     settings = recipe(name, budget, "svhn", seed=3, labels=500, backbone="cnn13")
     plain = control(settings)
     assert plain.method == "supervised"
     assert (plain.dataset, plain.seed, plain.labels, plain.backbone) == ("svhn", 3, 500, "cnn13")
     assert plain.images == settings.images
     assert augmentation(plain) == augmentation(settings)
-    if name in WITH_POOL_LOSS and name not in ("fixmatch", "flexmatch"):
-        assert images_per_step(settings, METHODS[name]) == pytest.approx(plain.batch_size, abs=1)
+    assert plain.batch_size == images_per_step(settings, METHODS[name])
+    same = {"optimizer", "learning_rate", "muon_rate", "momentum", "weight_decay", "schedule", "warmup", "ema", "mixup"}
+    assert plain.model_dump(include=same) == settings.model_dump(include=same)
+
+
+def test_a_control_keeps_what_the_user_set():
+    chosen = {"optimizer": "adamw", "learning_rate": 0.003, "ema": 0.3, "batch_size": 48, "warmup": 0.1}
+    assert control(recipe("reliamatch-plus", "cpu", **chosen)).model_dump(include=set(chosen)) == chosen
+
+
+def test_an_id_cannot_be_taken_from_another_method():
+    with pytest.raises(ReliaMatchError, match="belongs to FixMatch"):
+        type("Mine", (Method,), {"id": "fixmatch"})
+    assert reliamatch.methods()["fixmatch"] is METHODS["fixmatch"]
 
 
 @pytest.mark.parametrize("budget", BUDGETS)

@@ -1,6 +1,7 @@
 import pytest
 
 from reliamatch import ReliaMatchError, Settings, recipe
+from reliamatch.engine.supervisor import round_ends
 from reliamatch.recipes import BUDGETS
 
 
@@ -36,6 +37,13 @@ def test_the_control_differs_only_in_having_one_round(budget):
 
 def test_digits_and_house_numbers_are_never_flipped():
     assert [recipe(budget="paper", dataset=name).flip for name in ("cifar10", "svhn", "digits")] == [True, False, False]
+
+
+@pytest.mark.parametrize(("dataset", "pixels"), [("cifar10", 4), ("svhn", 2), ("cifar100", 4)])
+def test_the_papers_first_round_is_about_750_epochs_and_svhn_shifts_less(dataset, pixels):
+    settings = recipe("reliamatch", "paper", dataset)
+    assert round_ends(settings.images, settings)[1] / settings.labels == pytest.approx(750, rel=0.05)
+    assert 32 * settings.shift == pixels
 
 
 def test_identity_ignores_spelling_but_not_values():

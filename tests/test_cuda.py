@@ -7,6 +7,8 @@ import torch
 
 import reliamatch
 from reliamatch import Runtime, augment, recipe
+from reliamatch.engine import supervisor
+from reliamatch.engine.storage import load_tree
 from reliamatch.engine.trainer import Trainer
 from reliamatch.errors import TimeLimit
 from reliamatch.recipes import method_class
@@ -63,8 +65,10 @@ def test_a_paused_run_resumes_and_its_model_reloads(digits, tmp_path):
     settings, runtime = recipe("reliamatch-plus"), Runtime.detect(compile=False)
     with pytest.raises(TimeLimit):
         reliamatch.run(settings, tmp_path, data=digits, runtime=runtime, time_limit=0)
-    assert reliamatch.Loop(digits.data, settings, runtime=runtime).trainer.step == 0
-    record = reliamatch.run(settings, tmp_path, data=digits, runtime=runtime)
+    (checkpoint,) = set(tmp_path.glob("demo/checkpoints/*.safetensors")) - set(tmp_path.rglob("*.first-round.*"))
+    paused_at, seen = load_tree(checkpoint, *supervisor.FORMAT)["trainer"]["step"], []
+    record = reliamatch.run(settings, tmp_path, data=digits, runtime=runtime, on_progress=seen.append)
+    assert seen[0].images > paused_at * settings.batch_size > 0  # a fresh start would report that step again
     (saved,) = tmp_path.glob("demo/models/*")
     assert reliamatch.load_model(saved).error(*digits.test) == record.test_error < 20
 

@@ -27,6 +27,13 @@ def test_splits_are_stratified_disjoint_and_nested(sizes, seed, data):
     assert set(benchmarks.stratified_split(labels, len(sizes), seed)[0].tolist()) <= set(chosen.tolist())
 
 
+@given(st.lists(st.integers(10, 40), min_size=2, max_size=6), st.integers(1, 10), st.integers(0, 2**40))
+def test_equal_labels_ignore_the_classes_sizes(sizes, each, seed):
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    chosen, _ = benchmarks.stratified_split(labels, each * len(sizes), seed, equal=True)
+    assert labels[chosen].bincount().tolist() == [each] * len(sizes)
+
+
 def test_the_seed_names_the_split_but_not_the_test_set(digits):
     again, other = load_benchmark("digits", seed=0), load_benchmark("digits", seed=1)
     assert again.fingerprint == digits.fingerprint != other.fingerprint

@@ -78,9 +78,26 @@ def test_eq7_later_rounds_match_images_by_id():
     # One label changed, so the one-hot norm is sqrt(2). The confidences moved by 0.3 and 0.4.
     assert terms["label_change"] == approx(math.sqrt(2))
     assert terms["confidence_change"] == approx(0.5)
-    expected = {"printed": 0.8 * math.sqrt(2) / 0.5, "capped": 0.95, "sigmoid": 0.689974}
+    expected = {"printed": 0.8 * math.sqrt(2) / 0.5, "capped": 0.95, "sigmoid": 0.689974, "described": 0.689974}
     for reading, value in expected.items():
         assert filters.confidence_threshold(terms, FilterSettings(threshold=reading)) == approx(value, rel=1e-5)
+
+
+def test_the_described_threshold_rises_with_confidence_and_falls_when_labels_change():
+    def threshold(confidence, changed):
+        ids = torch.arange(10)
+        previous = Selection(ids, (ids < changed).long(), torch.full((10,), 0.5), {}, {})
+        terms = filters.threshold_terms(ids, torch.zeros(10), torch.full((10,), confidence), previous)
+        return filters.confidence_threshold(terms, FilterSettings(threshold="described"))
+
+    assert [threshold(0.9, 1), threshold(0.99, 1), threshold(0.9, 2)] == approx([0.81, 0.891, 0.72])
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["capped", "printed", "described", "sigmoid"]))
+def test_the_extras_change_nothing_under_the_papers_settings(seed, reading):
+    evidence, settings = random_evidence(seed), FilterSettings(threshold=reading, tau0=0.8)
+    previous = select(random_evidence(seed + 1), settings)
+    assert admitted(select(evidence, settings, previous)) == admitted(filters.select(evidence, settings, previous))
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import reliamatch
 from reliamatch import Loop, ReliaMatchError, Runtime, TrainingData, recipe
 from reliamatch.data.training import Labeled
 from reliamatch.engine import step
+from reliamatch.engine.supervisor import round_ends
 from reliamatch.errors import Diverged
-from reliamatch.loop import round_ends
 
 QUICK = {"images": 12_000, "rounds": 3, "tau0": 0.8}
 
@@ -81,12 +81,12 @@ def test_pseudo_labels_can_be_drawn_anew(digits, cpu):
 @pytest.mark.parametrize(
     ("changes", "reason", "rounds", "images"),
     [
-        ({"tau0": 1}, "nobody survived", 1, 4_000),
-        ({"threshold": "printed"}, "nobody survived", 2, 8_000),
+        ({"tau0": 1}, "nobody survived", 2, 12_000),
+        ({"threshold": "printed", "rounds": 4}, "nobody survived", 3, 12_000),
         ({"feature_filter": False, "pseudo_label_filter": False}, "pool empty", 2, 12_000),
     ],
 )
-def test_why_it_stopped(digits, cpu, changes, reason, rounds, images):
+def test_a_run_that_stops_selecting_still_spends_its_budget(digits, cpu, changes, reason, rounds, images):
     loop = Loop(digits.data, recipe(**QUICK | changes, first_round=1, last_round=1), runtime=cpu)
     assert (len(list(loop)), loop.history.stopped) == (rounds, reason)
     assert loop.history.rounds[-1].images_trained == pytest.approx(images, abs=64)

@@ -15,7 +15,6 @@ from reliamatch.engine import storage
 from reliamatch.experiments.records import read_record
 from reliamatch.experiments.run import SPLIT_FORMAT, model_path
 from reliamatch.experiments.tuning import trial
-from reliamatch.identity import describe
 
 QUICK = {"images": 9_000, "rounds": 3, "tau0": 0.8, "curve_points": 9}
 
@@ -147,18 +146,6 @@ def test_a_finished_run_is_reused_and_an_ablation_shares_only_its_first_round(un
     sharing = reliamatch.run(ablation, tmp_path / "with", runtime=cpu, on_progress=seen.append)
     assert seen[0].round == 2
     assert outcome(sharing) == outcome(reliamatch.run(ablation, tmp_path / "alone", runtime=cpu)) != outcome(record)
-
-
-def test_a_filters_identity_follows_its_code_and_the_values_it_reads():
-    def identity(cell):
-        namespace = {"__name__": "__main__", "torch": torch}
-        exec(cell, namespace)
-        return describe(namespace["mine"])
-
-    cell = "LIMIT = 0.5\ndef top(p): return torch.amax(p, 1)\ndef mine(f, p, a): return top(p) > LIMIT"
-    assert identity(cell) == identity("\n# moved down\n" + cell)
-    edits = [("0.5", "0.6"), ("amax", "amin"), (">", "<"), ("", "")]
-    assert len({identity(cell.replace(*edit)) for edit in edits}) == len(edits)
 
 
 def test_a_trial_is_repeatable_from_its_row_and_has_no_test_error(tmp_path, cpu):

@@ -26,6 +26,8 @@ class FixMatch(Method):
             unlabeled_batch=448 if full else 48,
             learning_rate=0.03 if base.budget == "paper" else base.learning_rate,
             ema=0.01,
+            operation_chance=1,
+            translation=1,
             options={"threshold": 0.95, "weight": 1.0},
         )
         if base.budget == "cpu":  # as for reliamatch-plus, Muon is better on validation data in so short a run

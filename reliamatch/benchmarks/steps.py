@@ -100,13 +100,13 @@ def compare(case: str, settings: Settings, runtime: Runtime, root: Path, seconds
 
 
 def measure_steps(runtime: Runtime, root: Path, seconds: float = 1.0) -> Iterator[dict[str, Any]]:
-    """Every comparison that suits this device, under the paper's augmentation."""
+    """Every comparison that suits this device, with two random operations and Cutout."""
     if runtime.device.type == "cuda":
         backbones, batch = ["wrn28_2", "cnn13"], 512
     else:
         backbones, batch = ["wrn28_2", "small_cnn"], 128
     cases = {
-        f"{name}, batch {batch}": recipe("supervised", "paper", backbone=name, batch_size=batch) for name in backbones
+        f"{name}, batch {batch}": recipe("supervised", "short", backbone=name, batch_size=batch) for name in backbones
     }
     if runtime.device.type == "cuda" and importlib.util.find_spec("semilearn"):
         cases["wrn28_2, FixMatch step of 64 + 2 x 448"] = recipe("fixmatch", "paper")

@@ -21,11 +21,13 @@ class Dataset:
     labels: int  # the label count of the paper's tables
     validation: int
     flip: bool  # whether a mirror image keeps its class
+    shift: float = 0.125  # the longest random shift, as a share of the side
+    equal_labels: bool = False  # equally many labels of each class, where the classes differ in size
 
 
 DATASETS = {
     "cifar10": Dataset("CIFAR-10", labels=4000, validation=5000, flip=True),
-    "svhn": Dataset("SVHN", labels=1000, validation=5000, flip=False),
+    "svhn": Dataset("SVHN", labels=1000, validation=5000, flip=False, shift=0.0625, equal_labels=True),
     "cifar100": Dataset("CIFAR-100", labels=10_000, validation=5000, flip=True),
     "digits": Dataset("Digits", labels=30, validation=200, flip=False),
 }
@@ -63,7 +65,7 @@ def load_benchmark(
         raise ReliaMatchError(f"{dataset.title} takes from {len(classes)} to {most} labels, not {labels}.")
 
     validation, rest = stratified_split(train.labels, dataset.validation, derive_seed(seed, "validation"))
-    labeled, pool = stratified_split(train.labels[rest], labels, derive_seed(seed, "labeled"))
+    labeled, pool = stratified_split(train.labels[rest], labels, derive_seed(seed, "labeled"), dataset.equal_labels)
     labeled, pool = rest[labeled], rest[pool]
     shares = pool_imbalance ** -np.linspace(0, 1, len(classes))
     pool = pool[_places(train.labels[pool].numpy(), np.arange(len(pool))) < shares[train.labels[pool].numpy()]]
@@ -76,15 +78,18 @@ def load_benchmark(
     return Benchmark(name, data, true_labels, test, split)
 
 
-def stratified_split(labels: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """`count` rows in the classes' proportions, with every class present, and the other rows. Both ascend.
+def stratified_split(labels: Tensor, count: int, seed: int, equal: bool = False) -> tuple[Tensor, Tensor]:
+    """`count` rows with every class present, in the classes' proportions or `equal` ones, and the other rows.
 
-    With one seed, a smaller count gives a subset of a larger one.
+    Both ascend. With one seed, a smaller count gives a subset of a larger one.
     """
     classes = labels.numpy()
     # NumPy promises that RandomState's stream never changes, so a seed names the same split for good.
     shuffled = np.random.RandomState(seed % 2**32).permutation(len(classes))
-    order = shuffled[_places(classes, shuffled)[shuffled].argsort(kind="stable")]
+    places = _places(classes, shuffled)
+    if equal:
+        places = (places * np.bincount(classes)[classes]).round()
+    order = shuffled[places[shuffled].argsort(kind="stable")]
     return torch.from_numpy(np.sort(order[:count])), torch.from_numpy(np.sort(order[count:]))
 
 

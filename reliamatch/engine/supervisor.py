@@ -1,4 +1,4 @@
-"""Watches over training: the curve, the clock, progress reports, checkpoints, time limits and Ctrl-C."""
+"""Watches over training: the rounds' lengths, the curve, the clock, progress, checkpoints, time limits and Ctrl-C."""
 
 import math
 import signal
@@ -9,12 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from reliamatch.config import Settings
 from reliamatch.engine.batches import LabeledSet
-from reliamatch.engine.history import History
+from reliamatch.engine.classifier import Classifier
+from reliamatch.engine.history import History, Round, StopReason
 from reliamatch.engine.storage import load_tree, save_tree
 from reliamatch.engine.trainer import Span, Trainer
-from reliamatch.errors import TimeLimit
+from reliamatch.errors import ReliaMatchError, TimeLimit
+from reliamatch.filters import Evidence, Selection
 
 FORMAT = "reliamatch-checkpoint", 1
 CHECKPOINT_SECONDS = 20.0
@@ -32,24 +36,35 @@ def first_round_path(folder: Path, settings: Settings, fingerprint: str) -> Path
     return folder / f"{settings.without_filters().run_id(fingerprint)}.first-round.safetensors"
 
 
+def round_ends(total_steps: int, settings: Settings) -> list[int]:
+    """0, then the step at which each round ends."""
+    lengths = torch.ones(settings.rounds, dtype=torch.float64)
+    lengths[0], lengths[-1] = settings.first_round, settings.last_round
+    ends = [0, *(total_steps * lengths.cumsum(0) / lengths.sum()).round().long().tolist()]
+    if len(set(ends)) < len(ends):
+        raise ReliaMatchError(f"images={settings.images} leaves one of the {settings.rounds} rounds without a step.")
+    return ends
+
+
 class Supervisor:
     """With a `folder`, checkpoints are kept there under the run's identity, so changed settings never find them."""
 
     def __init__(
         self,
         trainer: Trainer,
-        folder: Path | None,
+        folder: str | Path | None,
         time_limit: float | None,
         on_progress: Callable[[Progress], None] | None,
     ) -> None:
         self.trainer, self.on_progress = trainer, on_progress
+        self.ends = round_ends(trainer.total_steps, trainer.settings)
         self.deadline = math.inf if time_limit is None else time.monotonic() + time_limit
         self.mark = self.saved_at = time.monotonic()
         self.history = History(LabeledSet.of(trainer.data))
         self.built = False
         self.checkpoint = self.first_round = None
         if folder is not None:
-            settings, fingerprint = trainer.settings, trainer.data.fingerprint
+            folder, settings, fingerprint = Path(folder), trainer.settings, trainer.data.fingerprint
             self.checkpoint = folder / f"{settings.run_id(fingerprint)}.safetensors"
             self.first_round = first_round_path(folder, settings, fingerprint)
             if found := next((path for path in (self.checkpoint, self.first_round) if path.exists()), None):
@@ -57,13 +72,39 @@ class Supervisor:
                 trainer.load(saved["trainer"])
                 self.history = History.from_tree(saved["history"])
 
-    def train(self, span: Span) -> float | None:
-        """Train the rest of a round, and return its validation error."""
+    def train_round(self) -> Classifier:
+        """Train the rest of this round, and return its model. The last round gets all that is left of the budget."""
+        history, reason = self.history, self._why_last()
+        steps = range(self.ends[len(history.rounds)], self.ends[-1 if reason else len(history.rounds) + 1])
+        self._train(Span(steps, steps if self.trainer.settings.restart else range(self.ends[-1])))
+        history.stopped = reason
+        return self.trainer.settled_model(history.labeled)
+
+    def end_round(
+        self, model: Classifier, evidence: Evidence | None = None, selection: Selection | None = None
+    ) -> Round:
+        history, images = self.history, self.trainer.step * self.trainer.images_per_step
+        error = history.curve[-1]["validation_error"]
+        finished = Round(len(history.rounds) + 1, len(history.labeled.ids), images, error, selection, evidence)
+        history.add(finished, model.state_dict())
+        self._charge("selection")
+        return finished
+
+    def _why_last(self) -> StopReason | None:
+        settings, data, history = self.trainer.settings, self.trainer.data, self.history
+        if len(history.rounds) + 1 == settings.rounds:
+            return "last round"
+        if not len(data.pool_ids) or (settings.permanent and len(history.labeled.ids) == len(data.images)):
+            return "pool empty"
+        previous = history.rounds[-1].selection if history.rounds else None
+        return "nobody survived" if settings.restart and previous and not previous.admitted.any() else None
+
+    def _train(self, span: Span) -> None:
         trainer, history = self.trainer, self.history
         if not self.built and trainer.step < span.steps.stop:
             trainer.build(history.labeled)
             self.built = True
-            self.charge("compiling")
+            self._charge("compiling")
         every = math.ceil(trainer.total_steps / trainer.settings.curve_points)
         with _held_signals() as signals:
             for _ in trainer.train(history.labeled, span, every):
@@ -83,10 +124,9 @@ class Supervisor:
                     advice = "Run the same command to resume." if self.checkpoint else "It had no checkpoint folder."
                     raise TimeLimit(f"The time limit came at step {trainer.step} of {trainer.total_steps}. {advice}")
         if trainer.step < span.steps.stop:  # the program's own signal handler ran, and let it go on
-            return self.train(span)
-        return history.curve[-1]["validation_error"]
+            self._train(span)
 
-    def charge(self, activity: str) -> None:
+    def _charge(self, activity: str) -> None:
         """Count the time since the last charge as spent on `activity`."""
         self.trainer.runtime.synchronize()
         before, self.mark = self.mark, time.monotonic()
@@ -94,10 +134,10 @@ class Supervisor:
 
     def _add_curve_point(self) -> None:
         trainer, history = self.trainer, self.history
-        self.charge("steps")
+        self._charge("steps")
         loss, validation = trainer.mean_loss(), trainer.data.validation
         error = trainer.settled_model(history.labeled).error(*validation) if validation else None
-        self.charge("validation")
+        self._charge("validation")
         history.curve.append(
             {
                 "round": len(history.rounds) + 1,
@@ -117,10 +157,10 @@ class Supervisor:
 
     def _save(self, path: Path | None) -> None:
         if path is not None:
-            self.charge("steps")
+            self._charge("steps")
             self.trainer.check_loss()  # a diverged model never replaces a sound checkpoint
             save_tree(path, {"trainer": self.trainer.state(), "history": self.history.to_tree()}, *FORMAT)
-            self.charge("checkpoints")
+            self._charge("checkpoints")
             self.saved_at = self.mark
 
 

@@ -43,7 +43,6 @@ class Trainer:
     def __init__(self, data: TrainingData, settings: Settings, method: type[Method], runtime: Runtime) -> None:
         if method.views and not (len(data.pool_ids) and settings.unlabeled_batch):
             raise ReliaMatchError(f"{settings.method} needs unlabeled images, and an unlabeled_batch above 0.")
-        runtime.tune_process()
         self.data, self.settings, self.runtime, self.method_class = data, settings, runtime, method
         self.images, self.pool_ids = data.images.to(runtime.device), data.pool_ids.to(runtime.device)
         self.images_per_step = images_per_step(settings, method)
@@ -82,7 +81,8 @@ class Trainer:
         self.optimizer.reset()
 
     def build(self, labeled: LabeledSet) -> None:
-        """Compile and record the step, where the runtime asks for it, without changing any state."""
+        """Compile and record the step, where the runtime asks for it, without changing any weight."""
+        self.runtime.tune_process()
         if self.runtime.compile or self.runtime.graphs:
             before = copy.deepcopy(self.state())
             steps = range(1)

@@ -13,7 +13,8 @@ from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments import LOCAL
 from reliamatch.experiments.parameters import project_path
 from reliamatch.experiments.run import benchmark_for, stages
-from reliamatch.filters import Filter, select
+from reliamatch.extras import select
+from reliamatch.filters import Filter
 from reliamatch.loop import Loop
 
 
