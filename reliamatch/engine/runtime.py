@@ -83,9 +83,8 @@ def usable_devices() -> tuple[str, ...]:
         starts = torch.cuda.is_available()
     count = torch.cuda.device_count()  # this asks the driver, and also counts GPUs that CUDA cannot start
     if count and not starts:
-        notify(
-            f"The GPU is not used: {str(complaints[0].message).splitlines()[0] if complaints else 'CUDA cannot start.'}"
-        )
+        reason = str(complaints[0].message).splitlines()[0] if complaints else "CUDA cannot start."
+        notify(f"The GPU is not used: {reason}")
     gpus = tuple(f"cuda:{index}" for index in range(count if starts else 0) if _has_kernels(index))
     return gpus or ("mps" if torch.backends.mps.is_available() else "cpu",)
 

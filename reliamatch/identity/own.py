@@ -127,9 +127,8 @@ def _definition(code: CodeType) -> ast.AST | None:
     with suppress(SyntaxError):
         if Path(code.co_filename).is_file():  # a cell cannot change, but a file can
             fresh, live = _nested(compile(source, code.co_filename, "exec", dont_inherit=True)), _listing(code)
-            lines = {
-                one.co_firstlineno for one in fresh if one.co_qualname == code.co_qualname and _listing(one) == live
-            }
+            named = (one for one in fresh if one.co_qualname == code.co_qualname)
+            lines = {one.co_firstlineno for one in named if _listing(one) == live}
         found = [
             node
             for node in ast.walk(ast.parse(source))

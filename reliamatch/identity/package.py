@@ -65,7 +65,9 @@ def _released() -> dict[str, str]:
 @cache
 def _method_files(method: type) -> set[str]:
     """Those of the package that define the method or its bases, and all that they import from it, at any depth."""
-    waiting, found = ["reliamatch.baselines.common", *(base.__module__ for base in method.__mro__)], set()
+    if not method.__module__.startswith("reliamatch."):  # a researcher's own may borrow from any of ours
+        return {_name(path) for path in _paths(METHODS)} & _released().keys()
+    waiting, found = [base.__module__ for base in method.__mro__], set()
     while waiting:
         package, *names = waiting.pop().split(".")
         name = "/".join(names) + ".py"
