@@ -1,6 +1,6 @@
 """The whole loop in one call, on arrays in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +8,20 @@ from reliamatch.data.training import TrainingData
 from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.history import History
 from reliamatch.engine.runtime import Runtime
+from reliamatch.errors import ReliaMatchError
 from reliamatch.filters import Filter
 from reliamatch.loop import Loop
-from reliamatch.recipes import recipe
+from reliamatch.recipes import method_class, recipe
+
+# Fields of `Settings` that no argument of `fit` can change, and what to do instead.
+FIXED = {
+    "labels": "every label that you pass is used. Set the others to -1",
+    "pool_imbalance": "it thins a benchmark's pool. Pass only the images that you want in yours",
+    "dataset": "it names a benchmark, which `reliamatch.run` trains on",
+    "custom_filters": "pass your functions as filters=",
+    "custom_method": "pass your method's id as method=",
+}
+AUGMENTATION = ["view", "shift", "operations", "magnitude", "colour", "cutout"]
 
 
 class Fitted(NamedTuple):
@@ -24,7 +35,7 @@ def fit(
     /,
     *,
     validation: tuple[Any, Any] | None = None,
-    classes: Sequence[str] | None = None,
+    classes: Sequence[str] | Mapping[int, str] | None = None,
     method: str = "reliamatch",
     budget: str = "cpu",
     filters: Sequence[Filter] = (),
@@ -41,6 +52,16 @@ def fit(
     `changes` are fields of `Settings`, such as `images=`, the budget.
     """
     data = TrainingData.from_arrays(images, labels, validation, classes)
+    idle = dict(FIXED)
+    if not method_class(method).views:
+        idle["unlabeled_batch"] = f"{method} has no loss on unlabeled images"
+    if data.images.ndim == 2:
+        idle |= dict.fromkeys(["flip", *AUGMENTATION], "feature vectors are not augmented")
+    if checkpoints is None:
+        idle["time_limit"] = "without checkpoints=, a folder, the paused run would be lost"
+    for name in [*changes, *(["flip"] if flip else []), *([] if time_limit is None else ["time_limit"])]:
+        if name in idle:
+            raise ReliaMatchError(f"{name}= cannot be used here: {idle[name]}.")
     settings = recipe(method, budget, "own", **changes | {"labels": len(data.labeled_ids), "flip": flip})
     runtime = Runtime.detect(device)
     loop = Loop(data, settings, filters=filters, runtime=runtime, checkpoints=checkpoints, time_limit=time_limit)

@@ -97,7 +97,7 @@ def test_arrays_in_any_usual_layout_are_the_same_data():
     layouts = grey, grey[:, None], grey[..., None], torch.tensor(grey), grey[:, ::-1].copy()[:, ::-1]
     loaded = [TrainingData.from_arrays(images, [7, -1, 3, 7]) for images in layouts]
     assert len({data.fingerprint for data in loaded}) == 1
-    assert (loaded[0].classes, loaded[0].labels.tolist()) == (("3", "7"), [1, -1, 0, 1])
+    assert (loaded[0].classes, loaded[0].labels.tolist()) == ((3, 7), [1, -1, 0, 1])
 
 
 @pytest.mark.parametrize(

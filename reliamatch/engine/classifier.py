@@ -1,34 +1,56 @@
 """A backbone together with its input scaling and class names: what is trained, saved and loaded."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import timm
 import torch
 from torch import Tensor, nn
 
 from reliamatch.backbones import create_backbone
-from reliamatch.data.training import as_images
+from reliamatch.data.training import Class, as_images, class_indices
 from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.storage import load_tree, save_tree
 from reliamatch.errors import ReliaMatchError
 
-FORMAT = "reliamatch-model", 1
+FORMAT = "reliamatch-model", 2  # version 1 is the same, with names for classes and without `arguments`
+_lent: dict[str, "Classifier"] = {}
 
 
 class Classifier(nn.Module):
-    """`prepare` scales raw images, and calling the module on the result gives (features, logits) in float32."""
+    """`prepare` scales raw images, and calling the module on the result gives (features, logits) in float32.
+
+    With `arguments`, timm builds the backbone from those alone, and one without `classes` keeps its own classifier.
+    """
 
     mean: Tensor
     deviation: Tensor
 
     def __init__(
-        self, backbone: str, shape: Sequence[int], classes: Sequence[str], pretrained: bool = False, dropout: float = 0
+        self,
+        backbone: str,
+        shape: Sequence[int],
+        classes: Sequence[Class],
+        pretrained: bool = False,
+        dropout: float = 0,
+        arguments: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.name, self.shape, self.classes, self.dropout = backbone, tuple(shape), tuple(classes), dropout
-        self.backbone: Any = create_backbone(backbone, self.shape, len(classes), pretrained, dropout)
+        self.name: str = backbone
+        self.arguments: dict[str, Any] | None = arguments
+        self.shape, self.classes, self.dropout = tuple(shape), tuple(classes), dropout
+        self.backbone: Any
+        if start := _lent.get(backbone):
+            self.name, self.arguments, self.backbone = start.name, start.arguments, copy.deepcopy(start.backbone).cpu()
+            self.train()
+        elif arguments is None:
+            self.backbone = create_backbone(backbone, self.shape, len(classes), pretrained, dropout)
+        else:
+            self.backbone = timm.create_model(backbone, pretrained, num_classes=len(classes) or None, **arguments)
         self.register_buffer("mean", torch.zeros(shape[0], *[1] * (len(shape) - 1)))
         self.register_buffer("deviation", torch.ones_like(self.mean))
         self.half_precision = False
@@ -55,6 +77,20 @@ class Classifier(nn.Module):
         self.half_precision = runtime.half_precision
         return self.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    @contextmanager
+    def lent(self) -> Iterator[str]:
+        """A name for `Settings.backbone`, valid within the block, under which training starts from a copy of this."""
+        name = f"lent:{id(self)}"
+        _lent[name] = self
+        try:
+            yield name
+        finally:
+            del _lent[name]
+
     def prepare(self, images: Tensor) -> Tensor:
         if images.ndim != 4:
             return images.float()
@@ -63,12 +99,13 @@ class Classifier(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.half_precision, cache_enabled=False):
             maps = self.backbone.forward_features(x)
-            return self.backbone.forward_head(maps, pre_logits=True).float(), self.backbone.forward_head(maps).float()
+            features = self.backbone.forward_head(maps, pre_logits=True).flatten(1)
+            return features.float(), self.backbone.forward_head(maps).float()
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Features and class probabilities of raw images in eval mode, left on the model's device."""
-        device, was_training = self.mean.device, self.training
+        device, was_training = self.device, self.training
         self.eval()
         # About 2,000 CIFAR images keep a GPU busy, and 128 fit a CPU's cache.
         batch = max(8, 3072 * (2048 if device.type == "cuda" else 128) // int(np.prod(self.shape)))
@@ -83,22 +120,27 @@ class Classifier(nn.Module):
             raise ReliaMatchError(f"The model was trained on shape {self.shape}, not {tuple(images.shape[1:])}.")
         return self.embed(images)[1].cpu()
 
-    def predict(self, images: Any) -> list[str]:
-        """The name of each image's most probable class."""
+    def predict(self, images: Any) -> list[Any]:
+        """Each image's most probable class: its name if the classes were named, and otherwise its label number."""
         return [self.classes[index] for index in self.probabilities(images).argmax(dim=1).tolist()]
 
-    def error(self, images: Tensor, labels: Tensor) -> float:
-        """Percent misclassified."""
-        return 100 * int((self.embed(images)[1].argmax(dim=1).cpu() != labels.cpu()).sum()) / len(labels)
+    def error(self, images: Any, labels: Any) -> float:
+        """Percent misclassified. Labels are what `predict` returns, or the positions of named classes."""
+        truth, guesses = class_indices(labels, self.classes), self.probabilities(images).argmax(dim=1)
+        if len(truth) != len(guesses):
+            raise ReliaMatchError(f"There are {len(guesses)} images, but {len(truth)} labels.")
+        return 100 * int((guesses != truth).sum()) / len(truth)
 
     def save(self, path: str | Path) -> None:
-        design = {"backbone": self.name, "shape": self.shape, "classes": self.classes, "dropout": self.dropout}
+        design = {"backbone": self.name} | {
+            key: getattr(self, key) for key in ("shape", "classes", "dropout", "arguments")
+        }
         save_tree(Path(path), {"design": design, "weights": self.state_dict()}, *FORMAT)
 
 
 def load_model(path: str | Path, runtime: Runtime | None = None) -> Classifier:
     """Open what `Classifier.save` wrote, ready to predict."""
-    saved = load_tree(Path(path), *FORMAT)
+    saved = load_tree(Path(path), *FORMAT, oldest=1)
     model = Classifier(**saved["design"])
     model.load_state_dict(saved["weights"])
     return model.place(runtime or Runtime.detect()).eval()

@@ -1,18 +1,21 @@
-"""Files that are whole or absent, and nested tensors stored without pickle."""
+"""Files that are whole or absent, and nested tensors stored without pickle.
+
+Only the two functions for tensors import torch, so that commands which need none start quickly.
+"""
 
 import glob
 import json
 import os
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import filelock
 import safetensors
-import safetensors.torch
-import torch
 
 from reliamatch.errors import ReliaMatchError, WriteFailed
 
@@ -53,6 +56,15 @@ def remove(path: Path) -> None:
     _sweep(path)
 
 
+def set_aside(path: Path) -> None:
+    """Rename a damaged file and say so, so that a new one can take its place and nothing is deleted."""
+    names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+    target = next(name for name in names if not name.exists())
+    with writing(target):
+        path.rename(target)
+    warnings.warn(f"{path} was damaged, and has been set aside as {target.name}.", stacklevel=2)
+
+
 def _sweep(path: Path) -> None:
     """Delete what processes that were killed while writing `path` left behind."""
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
@@ -76,9 +88,9 @@ def format_stamp(kind: str, version: int) -> str:
     return f"{kind}/{version}"
 
 
-def check_format(path: Path, found: object, kind: str, version: int) -> None:
-    """Stop unless a file's format stamp is `kind/version`."""
-    if found != format_stamp(kind, version):
+def check_format(path: Path, found: object, kind: str, version: int, oldest: int | None = None) -> None:
+    """Stop unless a file's format stamp is `kind/version`, or that of an earlier version from `oldest` on."""
+    if found not in [format_stamp(kind, known) for known in range(oldest or version, version + 1)]:
         raise ReliaMatchError(
             f"{path} has the format {found!r}, and this release reads {format_stamp(kind, version)!r}. "
             "If a later release wrote it, upgrade reliamatch."
@@ -87,23 +99,26 @@ def check_format(path: Path, found: object, kind: str, version: int) -> None:
 
 def save_tree(path: Path, tree: Any, kind: str, version: int) -> None:
     """Save dicts and lists of tensors and JSON values as one safetensors file."""
+    import safetensors.torch
+    import torch
+
     tensors: dict[str, torch.Tensor] = {}
 
-    def set_aside(tensor: torch.Tensor) -> dict[str, str]:
+    def refer_to(tensor: torch.Tensor) -> dict[str, str]:
         key = str(len(tensors))
         tensors[key] = tensor.detach().to("cpu", copy=True).contiguous()
         return {"$tensor": key}
 
-    metadata = {"format": format_stamp(kind, version), "tree": json.dumps(tree, default=set_aside)}
+    metadata = {"format": format_stamp(kind, version), "tree": json.dumps(tree, default=refer_to)}
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-def load_tree(path: Path, kind: str, version: int) -> Any:
+def load_tree(path: Path, kind: str, version: int, oldest: int | None = None) -> Any:
     """Read what `save_tree` wrote, onto the CPU."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            check_format(path, metadata.get("format"), kind, version)
+            check_format(path, metadata.get("format"), kind, version, oldest)
             return json.loads(
                 metadata["tree"],
                 object_hook=lambda node: file.get_tensor(node["$tensor"]).clone() if "$tensor" in node else node,
