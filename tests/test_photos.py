@@ -15,10 +15,10 @@ import torch
 from photo_files import album, picture, save_backbone
 from PIL import Image
 
-from reliamatch import ReliaMatchError, cli, photos
+from reliamatch import ReliaMatchError, cli, load_model, photos
 from reliamatch.experiments import notebooks
 from reliamatch.photos import finetuning, heads, scanning
-from reliamatch.photos.network import Head, Network
+from reliamatch.photos.network import Head, feature_identity, get_head, open_pretrained, save_for_timm, set_head
 
 CLASSES = {"=1+1": "red", "<b>": "green", "NA": "blue"}
 NAMES = {colour: name for name, colour in CLASSES.items()}
@@ -235,14 +235,17 @@ def test_finetuning_trains_the_whole_network_without_held_out_images(tmp_path, f
 
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "mobilenetv3_small_050"])
 def test_a_head_goes_into_other_architectures(tmp_path, cpu, name):
-    network, image = Network.open(str(save_backbone(tmp_path, name)), 32, cpu), torch.full((1, 3, 32, 32), 50)
-    features, identity = network.embed(image), network.identity
+    model = open_pretrained(str(save_backbone(tmp_path, name)), 32, cpu)
+    image = torch.full((1, 3, 32, 32), 50, dtype=torch.uint8)
+    features, identity = model.embed(image)[0], feature_identity(model)
     head = Head(torch.ones(2, features.shape[1]), torch.tensor([1.0, 2.0]))
-    network.set_head(head)
-    network.save(tmp_path / "saved", ["a", "b"])
-    reopened = Network.open(str(tmp_path / "saved"), None, cpu)
-    assert reopened.identity == identity
-    assert reopened.head.logits(reopened.embed(image)).equal(head.logits(features))
+    set_head(model, head, ["a", "b"])
+    save_for_timm(model, tmp_path / "saved")
+    reopened = open_pretrained(str(tmp_path / "saved"), None, cpu, ["a", "b"])
+    assert feature_identity(reopened) == identity
+    assert get_head(reopened).logits(reopened.embed(image)[0]).equal(head.logits(features))
+    model.save(tmp_path / "whole.safetensors")
+    assert load_model(tmp_path / "whole.safetensors", cpu).probabilities(image).equal(model.probabilities(image))
 
 
 def test_a_pickled_backbone_is_not_loaded(small, tmp_path, fit):

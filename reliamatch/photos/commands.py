@@ -11,6 +11,7 @@ import torch
 import reliamatch
 from reliamatch.config import Settings
 from reliamatch.data.training import UNLABELED
+from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.storage import load_tree, save_tree, write_atomically
 from reliamatch.errors import ReliaMatchError
@@ -19,8 +20,8 @@ from reliamatch.photos.estimate import HeldOut
 from reliamatch.photos.finetuning import train_whole
 from reliamatch.photos.folders import list_folder
 from reliamatch.photos.inventory import Inventory, printable
-from reliamatch.photos.network import Network
-from reliamatch.photos.report import Outcome, render
+from reliamatch.photos.network import get_head, open_pretrained, save_for_timm, set_head
+from reliamatch.photos.report import Assessment, render
 from reliamatch.photos.scanning import scan
 from reliamatch.photos.tables import write_csv
 from reliamatch.photos.training import train_frozen
@@ -36,7 +37,7 @@ class Result:
     folder: Path
     predictions: pd.DataFrame
     inventory: Inventory
-    outcome: Outcome
+    outcome: Assessment
 
     @property
     def report(self) -> Path:
@@ -104,7 +105,7 @@ def fit(
     facts: dict[str, Any] = {"reliamatch": reliamatch.__version__, "seed": seed}
 
     with results.new_result(out, facts) as staging:
-        network = Network.open(str(backbone), image_size, Runtime.detect(device))
+        network = open_pretrained(str(backbone), image_size, _runtime(device))
         found = scan(inventory.root, inventory.images, network, cache)
         inventory.settle(found)
         inventory.require_classes()
@@ -117,23 +118,23 @@ def fit(
         if finetune:
             files = [inventory.root / path for path in paths]
             network, comparison = train_whole(
-                network, files, features, given, seed=seed, steps=steps, flip=chosen.flip, colour=chosen.colour
+                network, files, features, given, classes, seed=seed, steps=steps, flip=chosen.flip, colour=chosen.colour
             )
             features = _features_again(inventory.root, paths, network, cache)
         else:
             head, comparison = train_frozen(features, given, seed)
-            network.set_head(head)
+            set_head(network, head, classes)
 
-        exemplars = Exemplars.choose(network.head, features, given, seed)
-        judged = judge(network.head, exemplars, features, classes).set_index(as_index(paths))
+        exemplars = Exemplars.choose(get_head(network), features, given, seed)
+        judged = judge(get_head(network), exemplars, features, classes).set_index(as_index(paths))
         _mark_given(judged, inventory, comparison.delivered)
-        outcome = Outcome(comparison, finetune)
+        outcome = Assessment(comparison, finetune)
         predictions = with_unreadable(_with_copies(judged, inventory), inventory.unreadable)
-        facts |= {"backbone": network.name, "image_size": network.side, "classes": classes} | outcome.facts
+        facts |= {"backbone": network.name, "image_size": network.shape[-1], "classes": classes} | outcome.facts
         if finetune:
             facts["finetuning"] = {"steps": steps, "flip": chosen.flip, "colour": chosen.colour}
 
-        network.save(staging / results.MODEL, classes)
+        save_for_timm(network, staging / results.MODEL)
         save_tree(staging / results.EXEMPLARS, exemplars._asdict(), *results.EXEMPLARS_FORMAT)
         write_csv(staging / results.PREDICTIONS, predictions)
         write_atomically(staging / results.REPORT, render(inventory, outcome, judged, predictions, facts))
@@ -155,20 +156,26 @@ def predict(
     if target:
         results.check_predictions_target(target)
     listing = list_folder(root)
-    network = Network.open(str((folder / results.MODEL).resolve()), None, Runtime.detect(device))
+    network = open_pretrained(str((folder / results.MODEL).resolve()), None, _runtime(device), classes)
     found = scan(root, listing.images, network, cache)
     if not found.readable:
         path, reason = next(iter(found.unreadable.items()))
         raise ReliaMatchError(f"No image in {root} can be read. {path}: {reason}.")
     exemplars = Exemplars(**load_tree(folder / results.EXEMPLARS, *results.EXEMPLARS_FORMAT))
-    judged = judge(network.head, exemplars, found.features, classes).set_index(as_index(found.readable))
+    judged = judge(get_head(network), exemplars, found.features, classes).set_index(as_index(found.readable))
     predictions = with_unreadable(judged, listing.closed | found.unreadable)
     if target:
         write_csv(target, predictions)
     return predictions
 
 
-def _features_again(root: Path, paths: list[str], network: Network, cache: str | Path | None) -> torch.Tensor:
+def _runtime(device: str | None) -> Runtime:
+    runtime = Runtime.detect(device)
+    runtime.tune_process()
+    return runtime
+
+
+def _features_again(root: Path, paths: list[str], network: Classifier, cache: str | Path | None) -> torch.Tensor:
     found = scan(root, paths, network, cache)
     for path, reason in found.unreadable.items():
         raise ReliaMatchError(f"{path} changed during training ({reason}). Run the same command again.")

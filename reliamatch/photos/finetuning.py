@@ -1,8 +1,5 @@
 """`--finetune`: train the whole network through the same loop, starting from the frozen network and its head."""
 
-import copy
-import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from reliamatch.data.training import UNLABELED, TrainingData
+from reliamatch.engine.classifier import Classifier
+from reliamatch.engine.runtime import Runtime
 from reliamatch.loop import Loop
 from reliamatch.photos.estimate import cross_validate
 from reliamatch.photos.heads import PLUS, training_rows
-from reliamatch.photos.network import Network
+from reliamatch.photos.network import get_head, set_head
 from reliamatch.photos.pictures import as_batch, read_ahead, read_picture
 from reliamatch.photos.scanning import progress_bar
 from reliamatch.photos.training import Comparison, Learner
@@ -46,51 +45,48 @@ def _keep_statistics(norm: nn.Module, _: object) -> None:
 
 
 def train_whole(
-    network: Network,
+    model: Classifier,
     files: list[Path],
     features: Tensor,
     labels: Tensor,
+    classes: list[str],
     *,
     seed: int,
     steps: int,
     flip: bool,
     colour: bool,
-) -> tuple[Network, Comparison]:
+) -> tuple[Classifier, Comparison]:
     """The network to deliver, and the evidence for it. Its rival is the frozen network with the labels alone."""
     learner = Learner(features, labels, seed)
-    folds, classes = learner.folds(FOLDS), tuple(map(str, range(int(labels.max()) + 1)))
-    rows = training_rows(labels, learner.pool, POOL_BYTES // (3 * network.side**2), seed)
-    images = torch.empty(len(rows), 3, network.side, network.side, dtype=torch.uint8)
+    folds, side = learner.folds(FOLDS), model.shape[-1]
+    rows = training_rows(labels, learner.pool, POOL_BYTES // (3 * side**2), seed)
+    images = torch.empty(len(rows), 3, side, side, dtype=torch.uint8)
     with progress_bar("Reading", len(rows)) as bar:
-        for place, picture in enumerate(read_ahead(lambda row: read_picture(files[row], network.side), rows.tolist())):
+        for place, picture in enumerate(read_ahead(lambda row: read_picture(files[row], side), rows.tolist())):
             images[place] = as_batch([picture])[0]
             bar.update()
     chosen = {"images": steps * BATCH, "seed": seed, "flip": flip, "colour": colour}
-    runtime = replace(network.runtime, compile=False, graphs=False)  # a run is too short to repay compiling
+    runtime = Runtime(model.device, model.half_precision)  # a run is too short to repay compiling
 
-    def train(known: Tensor) -> Network:
-        tuned = replace(network, model=copy.deepcopy(network.model))
-        tuned.set_head(learner.with_pool(known))
+    def train(known: Tensor) -> Classifier:
+        set_head(model, learner.with_pool(known), classes)
         kept = known[rows] == labels[rows]
-        data = TrainingData(images[kept], known[rows][kept], classes)
-        with tempfile.TemporaryDirectory() as start, progress_bar("Fine-tuning", steps * BATCH) as bar:
-            tuned.save(Path(start), classes)
-            own = {"backbone": f"local-dir:{start}", "labels": int((known != UNLABELED).sum())}
+        data = TrainingData(images[kept], known[rows][kept], tuple(classes))
+        with model.lent() as start, progress_bar("Fine-tuning", steps * BATCH) as bar:
+            own = {"backbone": start, "labels": int((known != UNLABELED).sum())}
             settings = recipe("reliamatch-plus", "cpu", "own", **FINETUNING | chosen | own)
             loop = Loop(data, settings, runtime=runtime, on_progress=lambda now: bar.update(now.images - bar.n))
             for module in loop.trainer.model.modules():
                 if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
                     module.register_forward_pre_hook(_keep_statistics)
-            tuned.model.load_state_dict(loop.finish().backbone.state_dict())
-        return tuned
+            return loop.finish()
 
     def trial(known: Tensor, held: Tensor) -> Tensor:
         tuned = train(known)
-        batches = images[torch.isin(rows, held)].split(BATCH)
-        return tuned.head.logits(torch.cat([tuned.embed(batch) for batch in batches]))
+        return get_head(tuned).logits(tuned.embed(images[torch.isin(rows, held)])[0].cpu())
 
     comparison = Comparison(learner.test(learner.labels_only, folds), cross_validate(trial, labels, folds))
-    delivered = train(labels) if comparison.rival_wins else network
-    head = delivered.head if comparison.rival_wins else learner.labels_only(labels)
-    delivered.set_head(head.scaled(comparison.delivered.sharpness))
+    delivered = train(labels) if comparison.rival_wins else model
+    head = get_head(delivered) if comparison.rival_wins else learner.labels_only(labels)
+    set_head(delivered, head.scaled(comparison.delivered.sharpness), classes)
     return delivered, comparison

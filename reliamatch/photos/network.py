@@ -1,11 +1,10 @@
-"""A pretrained timm network: opening it, embedding pictures with it, and saving it as a folder that timm loads."""
+"""A `Classifier` from a pretrained timm name, its linear head, and the folder from which timm loads it again."""
 
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import timm
@@ -13,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.storage import write_atomically
 from reliamatch.errors import ReliaMatchError, check_name
@@ -33,112 +33,92 @@ class Head(NamedTuple):
         return Head(factor * self.weight, factor * self.bias)
 
 
-@dataclass
-class Network:
-    model: Any
-    side: int
-    arguments: dict[str, Any]  # what timm needs, beside the architecture's name, to build it again
-    runtime: Runtime
+def open_pretrained(name: str, side: int | None, runtime: Runtime, classes: Sequence[str] = ()) -> Classifier:
+    """A timm name or a local folder. Without `side`, a folder keeps its own size and a name gets at most 224."""
+    if side is not None and not MIN_SIDE <= side <= MAX_SIDE:
+        raise ReliaMatchError(f"The image size must be from {MIN_SIDE} to {MAX_SIDE}, not {side}.")
+    try:
+        source, described, arguments = _describe(name)
+        own_side = described["input_size"][-1]
+        side = side or (own_side if source.startswith("local-dir:") else min(own_side, MAX_DEFAULT_SIDE))
+        arguments = {key: value for key, value in arguments.items() if key != "num_classes"}  # we set our own
+        if described.get("fixed_input_size"):
+            arguments["img_size"] = side
+        model = Classifier(source, (3, side, side), classes, pretrained=True, arguments=arguments)
+        blank = torch.zeros(1, *model.shape, dtype=torch.uint8)
+        model.scale_like(blank, pretrained=True)
+        model.place(runtime).eval().embed(blank)
+    except ReliaMatchError:
+        raise
+    except Exception as error:  # the hub, the weights' reader and each architecture have their own kinds
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ReliaMatchError(f"Could not load the backbone {name}: {reason}") from error
+    described = model.backbone.pretrained_cfg
+    # The architecture and its weights' tag. Never a folder, since reports get passed on.
+    model.name = ".".join(filter(None, [described["architecture"], described.get("tag")]))
+    return model
 
-    @classmethod
-    def open(cls, name: str, side: int | None, runtime: Runtime) -> Self:
-        """A timm name or a local folder. Without `side`, a folder keeps its own size and a name gets at most 224."""
-        if side is not None and not MIN_SIDE <= side <= MAX_SIDE:
-            raise ReliaMatchError(f"The image size must be from {MIN_SIDE} to {MAX_SIDE}, not {side}.")
-        runtime.tune_process()
-        try:
-            source, described, arguments = _describe(name)
-            own_side = described["input_size"][-1]
-            side = side or (own_side if source.startswith("local-dir:") else min(own_side, MAX_DEFAULT_SIDE))
-            if described.get("fixed_input_size"):
-                arguments = arguments | {"img_size": side}
-            model = timm.create_model(source, pretrained=True, **arguments)
-            arguments = {key: value for key, value in arguments.items() if key != "num_classes"}  # we set our own
-            network = cls(model.eval().requires_grad_(False).to(runtime.device), side, arguments, runtime)
-            network.embed(torch.zeros(1, 3, side, side))
-        except ReliaMatchError:
-            raise
-        except Exception as error:  # the hub, the weights' reader and each architecture have their own kinds
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise ReliaMatchError(f"Could not load the backbone {name}: {reason}") from error
-        return network
 
-    @property
-    def name(self) -> str:
-        """The architecture and its weights' tag. Never a folder, since reports get passed on."""
-        described = self.model.pretrained_cfg
-        return ".".join(filter(None, [described["architecture"], described.get("tag")]))
+def feature_identity(model: Classifier) -> str:
+    """A digest of all that the features of a picture depend on. The head is no part of that."""
+    described = [model.backbone.pretrained_cfg[name] for name in ("architecture", "mean", "std")]
+    digest = hashlib.sha256(json.dumps([described, model.arguments, model.shape[-1], model.half_precision]).encode())
+    skipped = {tensor.data_ptr() for layer in _classifiers(model) for tensor in layer.state_dict().values()}
+    for tensor in model.backbone.state_dict().values():
+        if tensor.data_ptr() not in skipped:
+            digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:32]
 
-    @property
-    def identity(self) -> str:
-        """All that the features of a picture depend on. The classifier is no part of that."""
-        described = [self.model.pretrained_cfg[name] for name in ("architecture", "mean", "std")]
-        digest = hashlib.sha256(
-            json.dumps([described, self.arguments, self.side, self.runtime.half_precision]).encode()
-        )
-        skipped = {tensor.data_ptr() for layer in self._classifiers() for tensor in layer.state_dict().values()}
-        for tensor in self.model.state_dict().values():
-            if tensor.data_ptr() not in skipped:
-                digest.update(tensor.cpu().contiguous().numpy().data)
-        return digest.hexdigest()[:32]
 
-    def _scaled(self, images: Tensor) -> Tensor:
-        device = self.runtime.device
-        mean, deviation = (torch.tensor(self.model.pretrained_cfg[name], device=device) for name in ("mean", "std"))
-        return (images.to(device) / 255 - mean.view(-1, 1, 1)) / deviation.view(-1, 1, 1)
+def _classifiers(model: Classifier) -> list[nn.Module]:
+    found = model.backbone.get_classifier()
+    return list(found) if isinstance(found, tuple) else [found]  # distilled networks average two
 
-    @torch.no_grad()
-    def embed(self, images: Tensor) -> Tensor:
-        """What the classifier sees of uint8 images."""
-        with torch.autocast(self.runtime.device.type, torch.bfloat16, enabled=self.runtime.half_precision):
-            maps = self.model.forward_features(self._scaled(images))
-            return self.model.forward_head(maps, pre_logits=True).flatten(1).float().cpu()
 
-    def _classifiers(self) -> list[nn.Module]:
-        found = self.model.get_classifier()
-        return list(found) if isinstance(found, tuple) else [found]  # distilled networks average two
+def _last_layers(model: Classifier) -> list[Any]:
+    linear = nn.Linear, nn.Conv2d
+    return [[part for part in found.modules() if isinstance(part, linear)][-1] for found in _classifiers(model)]
 
-    def _last_layers(self) -> list[Any]:
-        linear = nn.Linear, nn.Conv2d
-        return [[part for part in found.modules() if isinstance(part, linear)][-1] for found in self._classifiers()]
 
-    @property
-    def head(self) -> Head:
-        layer = self._last_layers()[0]
-        return Head(layer.weight.detach().flatten(1).cpu().clone(), layer.bias.detach().cpu().clone())
+def get_head(model: Classifier) -> Head:
+    layer = _last_layers(model)[0]
+    return Head(layer.weight.detach().flatten(1).cpu().clone(), layer.bias.detach().cpu().clone())
 
-    @torch.no_grad()
-    def set_head(self, head: Head) -> None:
-        """Make `head` the network's classifier, and prove that the whole network then computes what the head does."""
-        refusal = ReliaMatchError(f"{self.name} does not end in a linear classifier.")
-        try:
-            self.model.reset_classifier(len(head.bias))
-            self.model.eval().to(self.runtime.device)
-            for layer in self._last_layers():
-                layer.weight.copy_(head.weight.view_as(layer.weight))
-                layer.bias.copy_(head.bias)
-        except (AttributeError, IndexError, RuntimeError) as error:
-            raise refusal from error
-        maps = self.model.forward_features(self._scaled(torch.full((1, 3, self.side, self.side), 100)))
-        expected = head.logits(self.model.forward_head(maps, pre_logits=True).flatten(1).cpu())
-        if (self.model.forward_head(maps).cpu() - expected).norm() > 0.02 * expected.norm():
-            raise refusal
 
-    def save(self, folder: Path, classes: Sequence[str]) -> None:
-        """Write what `timm.create_model(f"local-dir:{folder}", pretrained=True)` reads."""
-        described = self.model.pretrained_cfg
-        kept = "mean", "std", "fixed_input_size", "first_conv", "classifier", "license"
-        reading = {"input_size": [3, self.side, self.side], "interpolation": "bicubic", "crop_mode": "squash"}
-        config = {
-            "architecture": described["architecture"],
-            "num_classes": len(classes),
-            "label_names": list(classes),
-            "model_args": self.arguments,
-            "pretrained_cfg": {name: described[name] for name in kept if name in described} | reading | {"crop_pct": 1},
-        }
-        weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.model.state_dict().items()}
-        write_atomically(folder / "model.safetensors", safetensors.torch.save(weights))
-        write_atomically(folder / "config.json", json.dumps(config, indent=2))
+@torch.no_grad()
+def set_head(model: Classifier, head: Head, classes: Sequence[str]) -> None:
+    """Make `head` the model's classifier, and prove that the whole network then computes what the head does."""
+    refusal, backbone = ReliaMatchError(f"{model.name} does not end in a linear classifier."), model.backbone
+    try:
+        backbone.reset_classifier(len(classes))
+        backbone.eval().to(model.device)
+        for layer in _last_layers(model):
+            layer.weight.copy_(head.weight.view_as(layer.weight))
+            layer.bias.copy_(head.bias)
+    except (AttributeError, IndexError, RuntimeError) as error:
+        raise refusal from error
+    maps = backbone.forward_features(model.prepare(torch.full((1, *model.shape), 100, device=model.device)))
+    expected = head.logits(backbone.forward_head(maps, pre_logits=True).flatten(1).cpu())
+    if (backbone.forward_head(maps).cpu() - expected).norm() > 0.02 * expected.norm():
+        raise refusal
+    model.classes = tuple(classes)
+
+
+def save_for_timm(model: Classifier, folder: Path) -> None:
+    """Write what `timm.create_model(f"local-dir:{folder}", pretrained=True)` reads."""
+    described = model.backbone.pretrained_cfg
+    kept = "mean", "std", "fixed_input_size", "first_conv", "classifier", "license"
+    reading = {"input_size": model.shape, "interpolation": "bicubic", "crop_mode": "squash", "crop_pct": 1}
+    config = {
+        "architecture": described["architecture"],
+        "num_classes": len(model.classes),
+        "label_names": model.classes,
+        "model_args": model.arguments,
+        "pretrained_cfg": {name: described[name] for name in kept if name in described} | reading,
+    }
+    weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.backbone.state_dict().items()}
+    write_atomically(folder / "model.safetensors", safetensors.torch.save(weights))
+    write_atomically(folder / "config.json", json.dumps(config, indent=2))
 
 
 def _describe(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:

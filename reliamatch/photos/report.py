@@ -22,7 +22,7 @@ LISTED = 200  # lines of each kind of finding
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Assessment:
     """Did the unlabeled images, or fine-tuning, help?"""
 
     comparison: Comparison
@@ -72,7 +72,7 @@ class Outcome:
 
 
 def render(
-    inventory: Inventory, outcome: Outcome, judged: pd.DataFrame, predictions: pd.DataFrame, facts: dict[str, Any]
+    inventory: Inventory, outcome: Assessment, judged: pd.DataFrame, predictions: pd.DataFrame, facts: dict[str, Any]
 ) -> str:
     """`judged` has a row for each different picture, and `predictions` one for each file."""
     unsure = judged[judged["rejected_by"].isin(["agreement", "confidence"])].sort_values("confidence", kind="stable")
@@ -104,7 +104,7 @@ def render(
     )
 
 
-def _classes(inventory: Inventory, outcome: Outcome, judged: pd.DataFrame) -> list[dict[str, Any]]:
+def _classes(inventory: Inventory, outcome: Assessment, judged: pd.DataFrame) -> list[dict[str, Any]]:
     held, sizes = outcome.comparison.delivered, judged.groupby(["label", "status"]).size().to_dict()
     rows, names = [], list(counts := inventory.counts)
     for number, name in enumerate(names):

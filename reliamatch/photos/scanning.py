@@ -16,8 +16,9 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from reliamatch.engine.classifier import Classifier
 from reliamatch.errors import ReliaMatchError, WriteFailed
-from reliamatch.photos.network import MAX_DEFAULT_SIDE, Network
+from reliamatch.photos.network import MAX_DEFAULT_SIDE, feature_identity
 from reliamatch.photos.pictures import Unreadable, as_batch, read_ahead, read_picture
 
 CACHE_FILE = "features-v1.sqlite"  # raise the version when the tables change, or `read_picture` gives other pixels
@@ -61,9 +62,9 @@ def open_cache(folder: str | Path | None) -> Iterator[sqlite3.Connection]:
         raise ReliaMatchError(f"The cache {path} cannot be used ({error}). Delete it, or pass --cache.") from error
 
 
-def scan(root: Path, paths: Sequence[str], network: Network | None, cache_folder: str | Path | None) -> Scan:
+def scan(root: Path, paths: Sequence[str], network: Classifier | None, cache_folder: str | Path | None) -> Scan:
     """Without a network the files are only decoded, and the features have no columns."""
-    identity, unreadable = network.identity if network else "none", dict[str, str]()
+    identity, unreadable = feature_identity(network) if network else "none", dict[str, str]()
     with open_cache(cache_folder) as cache:
         contents = file_contents(cache, root, paths, unreadable)
         known = {content for (content,) in cache.execute("SELECT content FROM pictures WHERE network = ?", [identity])}
@@ -120,11 +121,11 @@ def file_contents(
 
 
 def _embed(
-    root: Path, paths: list[str], network: Network | None, unreadable: dict[str, str]
+    root: Path, paths: list[str], network: Classifier | None, unreadable: dict[str, str]
 ) -> Iterator[list[tuple[str, bytes, bytes]]]:
     """Batches of (path, digest of its pixels, features)."""
-    side = network.side if network else MAX_DEFAULT_SIDE
-    batch_size = max(1, BATCH_PIXELS[network.runtime.device.type] // side**2) if network else 128
+    side = network.shape[-1] if network else MAX_DEFAULT_SIDE
+    batch_size = max(1, BATCH_PIXELS[network.device.type] // side**2) if network else 128
 
     def read(path: str) -> tuple[str, Image.Image | None]:
         try:
@@ -137,7 +138,9 @@ def _embed(
         stream = read_ahead(read, paths, ahead=2 * batch_size)
         while batch := list(islice(stream, batch_size)):
             if pictures := {path: picture for path, picture in batch if picture is not None}:
-                features = network.embed(as_batch(pictures.values())) if network else torch.empty(len(pictures), 0)
+                features = (
+                    network.embed(as_batch(pictures.values()))[0].cpu() if network else torch.empty(len(pictures), 0)
+                )
                 if not features.isfinite().all():
                     raise ReliaMatchError("The backbone gives features that are not finite. Try another --backbone.")
                 yield [

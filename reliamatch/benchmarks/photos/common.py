@@ -16,7 +16,7 @@ from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.storage import write_atomically
 from reliamatch.experiments.provenance import commit, processor
 from reliamatch.photos.example import write_example
-from reliamatch.photos.network import Network
+from reliamatch.photos.network import open_pretrained
 from reliamatch.photos.scanning import scan
 
 Data = Annotated[Path, typer.Option(help="For torchvision's data sets, their image folders and features.")]
@@ -54,7 +54,9 @@ def digits(data: Path) -> list[tuple[Tensor, Tensor]]:
 
 
 def _features(data: Path, folder: Path, names: list[str], side: int) -> Tensor:
-    found = scan(folder, names, Network.open(photos.BACKBONE, side, Runtime.detect("cpu")), data / "photos" / "cache")
+    found = scan(
+        folder, names, open_pretrained(photos.BACKBONE, side, Runtime.detect("cpu")), data / "photos" / "cache"
+    )
     assert not found.unreadable, found.unreadable
     return found.features
 

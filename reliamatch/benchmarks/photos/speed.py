@@ -18,9 +18,10 @@ from torch import Tensor
 
 from reliamatch import photos
 from reliamatch.benchmarks.photos.common import DATA, OUT, SIDE, SOURCES, SPLITS, Data, embedded, record
+from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.runtime import Runtime
 from reliamatch.experiments.provenance import peak_memory_mib
-from reliamatch.photos.network import MAX_DEFAULT_SIDE, Network
+from reliamatch.photos.network import MAX_DEFAULT_SIDE, feature_identity, open_pretrained
 from reliamatch.photos.scanning import file_contents, open_cache, scan
 
 
@@ -44,15 +45,15 @@ def embedding(data: Data = DATA, out: Path = OUT, images: int = 64, repeats: int
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / name, quality=92)
     assert len(list((folder / "camera").iterdir())) == images, f"{folder} holds files of a larger run"
 
-    def ours(network: Network) -> None:
+    def ours(network: Classifier) -> None:
         with tempfile.TemporaryDirectory() as cache:
             scan(folder, names, network, cache)
 
     contenders: dict[str, Callable[[], Any]] = {}
     for half in sorted({False, Runtime.detect("cpu").half_precision}):
-        network = Network.open(photos.BACKBONE, None, Runtime.detect("cpu", half_precision=half))
+        network = open_pretrained(photos.BACKBONE, None, Runtime.detect("cpu", half_precision=half))
         precision, workers = "bfloat16" if half else "float32", torch.get_num_threads()
-        contenders[f"timm + DataLoader, {precision}"] = partial(plain_script, folder, network.model, workers, half)
+        contenders[f"timm + DataLoader, {precision}"] = partial(plain_script, folder, network.backbone, workers, half)
         contenders[f"reliamatch, {precision}"] = partial(ours, network)
     megabytes, rows = np.mean([(folder / name).stat().st_size for name in names]) / 10**6, []
     for repeat in range(repeats):
@@ -73,10 +74,10 @@ def as_if_embedded(work: Path, count: int, features: Tensor, truth: Tensor) -> N
     for row, path in enumerate(paths):
         (work / "photos" / path).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (1, 1), row).save(work / "photos" / path)
-    noise, network = torch.Generator().manual_seed(0), Network.open(photos.BACKBONE, SIDE, Runtime.detect("cpu"))
+    noise, network = torch.Generator().manual_seed(0), open_pretrained(photos.BACKBONE, SIDE, Runtime.detect("cpu"))
     with open_cache(work / "cache") as cache, cache:
         contents = file_contents(cache, work / "photos", paths, {})
-        identity = network.identity
+        identity = feature_identity(network)
         for row, content in enumerate(contents.values()):
             vector = features[row % len(features)] + 0.5 * torch.randn(features.shape[1], generator=noise)
             cache.execute("INSERT INTO pictures VALUES (?, ?, ?, ?)", [identity, content, content, vector.numpy().data])
