@@ -25,12 +25,11 @@ PARAMETERS := $(foreach name,$(GIVEN),-p "$(name)=$$$(name)")
 
 RELIAMATCH := "$$PYTHON" -m reliamatch
 LOCAL := "$${OUT:-paper_results/local}"
-PAPER := $(addprefix reproduce-,table1 table2 table3 cifar100 figure5 curves compute)
 
-.PHONY: help setup demo lab test lint benchmark reproduce $(PAPER) ablation publish tables pin
+.PHONY: help setup demo lab test lint benchmark reproduce ablation publish tables pin
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-20s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9%-]+:.*## / { sub("%", "NAME", $$1); printf "  make %-20s %s\n", $$1, $$2 }' Makefile
 	@echo
 	@echo '  Variables: BUDGET (paper, short, cpu, demo), SEEDS (a count), DATASETS, METHODS (or all), DATA, OUT,'
 	@echo '  SHIPPED, TIME_LIMIT, WORKERS, PYTHON. For example: make reproduce-table1 BUDGET=cpu DATASETS=cifar10 SEEDS=1'
@@ -50,14 +49,7 @@ demo: setup ## Table 1 on digits in about a minute, with no download and no GPU
 lab: setup ## Open the notebooks in JupyterLab
 	@"$$PYTHON" -m jupyterlab --FileContentsManager.preferred_dir=notebooks
 
-reproduce-table1: ## ReliaMatch and its control with WRN-28-2. METHODS=all adds every baseline
-reproduce-table2: ## The same with CNN-13
-reproduce-table3: ## Each filtering module switched off
-reproduce-cifar100: ## Both networks on CIFAR-100
-reproduce-figure5: ## Error against the number of labels
-reproduce-curves: ## Figures 6 and 7: training across restarts
-reproduce-compute: ## Error against compute: both methods, the control and FixMatch
-$(PAPER): reproduce-%: setup
+reproduce-%: setup ## The notebook of that name: table1, table2, table3, cifar100, figure5, curves or compute
 	@$(RELIAMATCH) notebook $* $(PARAMETERS)
 
 reproduce: setup ## Every table and figure of the paper

@@ -30,7 +30,8 @@ def control(settings: Settings) -> Settings:
     view = strongest_view(settings)
     batch_size = images_per_step(settings, method_class(settings.method))
     kept = settings.model_dump(exclude=ABOUT_THE_POOL | IDLE[view])
-    return recipe("supervised", **kept | {"view": view, "batch_size": batch_size})
+    kept.update(view=view, batch_size=batch_size)
+    return recipe("supervised", **kept)
 
 
 def augmentation(settings: Settings) -> str:

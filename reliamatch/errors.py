@@ -18,6 +18,10 @@ class DataUnavailable(ReliaMatchError):
     """A benchmark is not on disk and could not be downloaded."""
 
 
+class DamagedFile(ReliaMatchError):
+    """A stored file is empty, cut short or otherwise unreadable. One of a later format is not damaged."""
+
+
 class Diverged(ReliaMatchError):
     """The training loss is no longer a finite number."""
 

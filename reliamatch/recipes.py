@@ -102,6 +102,11 @@ def method_class(name: str) -> type[Method]:
     return known[check_name("method", name, known)]
 
 
+def title(method: str) -> str:
+    """A method's name in tables."""
+    return method_class(method).title
+
+
 def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None = None, **changes: Any) -> Settings:
     """The settings of a method at a budget on a data set. `changes` have the last word.
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import nbformat
 import papermill
 import pytest
 
@@ -28,8 +29,11 @@ def test_links_lead_to_files(page):
 
 
 def test_the_walkthrough_runs_and_shows_the_packages_code(tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks" / "01_walkthrough.ipynb", as_version=4)
+    (second_round,) = (cell for cell in notebook.cells if cell.source.startswith("second = "))
+    notebook.cells.append(nbformat.v4.new_code_cell(second_round.source))  # again, after the whole loop has run
     executed = papermill.execute_notebook(
-        ROOT / "notebooks" / "01_walkthrough.ipynb",
+        notebook,
         tmp_path / "executed.ipynb",
         {"OUT": str(tmp_path)},
         kernel_name="python3",
@@ -39,4 +43,7 @@ def test_the_walkthrough_runs_and_shows_the_packages_code(tmp_path):
     shown = [output["data"] for cell in executed.cells for output in cell.get("outputs", ()) if "data" in output]
     assert sum("image/png" in data or "image/jpeg" in data for data in shown) == 9
     assert any("def confidence_threshold" in data.get("text/markdown", "") for data in shown)
+    listings = [data["text/plain"] for data in shown if data.get("text/markdown", "").startswith("```")]
+    assert max(len(line) for text in listings for line in text.splitlines()) <= 96  # what a 1280-pixel window shows
     assert any(re.search(r"printed +[1-9]\S* +0\n", data["text/plain"]) for data in shown)  # Eq. 7 admits nobody
+    assert [data["text/plain"] for data in shown].count(shown[-1]["text/plain"]) == 2

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reliamatch import LabeledSet, Runtime, Settings
-from reliamatch.engine.batches import Epochs, sources
+from reliamatch.engine.batches import Epochs, feeds
 from reliamatch.engine.optimizers import Muon, Optimizer, rate_factor
 
 CPU = Runtime.detect("cpu")
@@ -20,7 +20,7 @@ def test_each_epoch_sees_every_image_once_from_wherever_it_is_read(size, epoch, 
 
 def test_a_share_of_each_batch_is_truly_labeled_and_classes_weigh_the_same():
     labeled = LabeledSet(torch.arange(10), torch.tensor([0, 1, 0, 0, 0, 0, 0, 0, 1, 1]), given=2)
-    given_part, pseudo = sources(labeled, 2, Settings(batch_size=8, labeled_share=0.25), CPU, 0)
+    given_part, pseudo = feeds(labeled, 2, Settings(batch_size=8, labeled_share=0.25), CPU, 0)
     assert given_part.draw(0, 4, 2)[0].sort().values.tolist() == [[0, 1]] * 4
     ids, targets, weights = pseudo.draw(0, 4, 2)
     assert targets.argmax(dim=2).equal(labeled.labels[ids])

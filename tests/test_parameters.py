@@ -8,36 +8,42 @@ import pytest
 
 from reliamatch import ReliaMatchError, methods, recipe
 from reliamatch.controls import control
+from reliamatch.experiments import CHECKOUT, SHIPPED, frames
 from reliamatch.experiments.parameters import Parameters
-from reliamatch.experiments.results import CHECKOUT, SHIPPED
-from reliamatch.experiments.targets import CONFIDENCE_CONTROL, TARGETS, runs
+from reliamatch.experiments.results import Results
+from reliamatch.experiments.targets import load, name_of, runs
 
 
 def ablation_rows(**namespace):
-    return TARGETS["ablation"].rows(Parameters.of_notebook({"BUDGET": "demo"} | namespace))
+    return list(load("ablation").rows(Parameters.of_notebook({"BUDGET": "demo"} | namespace)))
 
 
 @pytest.mark.parametrize("off", ["false", "False", "0", "no", 0, False])
 def test_every_spelling_of_off_switches_a_filter_off(off):
-    full, changed, *_ = ablation_rows(FEATURE_FILTER=off)
-    assert changed.label == "feature_filter=false"
-    assert changed.settings == full.settings.replace(feature_filter=False) != full.settings
+    (_, full), changed, *_ = ablation_rows(FEATURE_FILTER=off)
+    assert changed == ("feature_filter=false", full.replace(feature_filter=False)) and full.feature_filter
 
 
 def test_the_full_method_never_gets_an_ablations_name():
-    labels = [row.label for row in ablation_rows(FEATURE_FILTER="true")]
-    assert labels == ["ReliaMatch", CONFIDENCE_CONTROL, "Labeled images only"]
+    names = frames.of(ablation_rows(FEATURE_FILTER="true"), Results([])).row.tolist()
+    assert names == ["ReliaMatch", "As many, by confidence alone", "Labeled images only"]
 
 
 def test_switches_apply_to_each_ablation():
     rows = ablation_rows(METHOD="reliamatch-plus", ALPHA="0.25", CHANGES="tau0 = 0.5; batch_size=17, rounds=19")
-    assert [row.label for row in rows[1:3]] == ["alpha=0.25, tau0=0.5", "alpha=0.25, rounds=19, batch_size=17"]
-    assert rows[1].settings == recipe("reliamatch-plus", "demo", alpha=0.25, tau0=0.5)
+    assert [name for name, _ in rows[1:3]] == ["alpha=0.25, tau0=0.5", "alpha=0.25, rounds=19, batch_size=17"]
+    assert rows[1][1] == recipe("reliamatch-plus", "demo", alpha=0.25, tau0=0.5)
 
 
 def test_a_baselines_option_can_be_ablated():
-    changed = ablation_rows(METHOD="fixmatch", CHANGES="options.threshold=0.5")[1]
-    assert (changed.label, changed.settings.options["threshold"]) == ("options.threshold=0.5", 0.5)
+    name, changed = ablation_rows(METHOD="fixmatch", CHANGES="options.threshold=0.5")[1]
+    assert (name, changed.options["threshold"]) == ("options.threshold=0.5", 0.5)
+
+
+def test_each_ablation_gets_files_of_its_own():
+    asked = [{"TAU0": 0.8}, {"TAU0": "0.8"}, {"TAU0": 0.9}, {"TAU0": 0.8, "METHOD": "reliamatch-plus"}]
+    first, same, *others = (name_of("ablation", ablation_rows(**namespace)) for namespace in asked)
+    assert first == same and len({first, *others}) == 3
 
 
 @pytest.mark.parametrize(
@@ -55,8 +61,8 @@ def test_a_baselines_option_can_be_ablated():
         ({"TIME_LIMIT": "soon"}, "90s, 10m or 2h"),
         ({"FILTERS": "nowhere.py:f"}, "a file that exists"),
         ({"OUT": str(SHIPPED)}, "holds the shipped records"),
-        ({"In": ["BUDGET = 1\nALPHA = 2", "# Parameters\nalpha = 3\n"]}, "Did you mean 'ALPHA'"),
-        ({"In": ["BUDGET = 1", "# Parameters\nFEATURE_FILTER = False\n"]}, "Unknown parameter 'FEATURE_FILTER'"),
+        ({"_declared": ["BUDGET", "ALPHA"], "alpha": 3}, "Did you mean 'ALPHA'"),
+        ({"_declared": ["BUDGET"], "FEATURE_FILTER": False}, "Unknown parameter 'FEATURE_FILTER'"),
     ],
 )
 def test_bad_input_gets_one_line_of_advice(namespace, advice):
@@ -79,9 +85,14 @@ def test_table1_is_the_method_and_its_control():
 
 def test_changed_settings_keep_each_row_what_its_name_says():
     asked = Parameters(budget="cpu", methods="reliamatch,fixmatch,supervised", settings="rounds=4, labels=250")
-    rows = TARGETS["table1"].rows(asked)[:3]
-    assert [row.settings.rounds for row in rows] == [4, 1, 1]
-    assert rows[2].settings == control(rows[0].settings) and rows[0].paper is None
+    (_, ours), (_, fixmatch), (_, alone) = load("table1").rows(asked)[:3]
+    assert [ours.rounds, fixmatch.rounds, alone.rounds, ours.labels] == [4, 1, 1, 250] and alone == control(ours)
+
+
+def test_the_report_takes_three_seeds_of_a_row_before_the_next():
+    queued = [(run.method, run.feature_filter, run.seed) for run in runs(["report"], Parameters(budget="short"))]
+    first = [("reliamatch", True), ("supervised", True), ("reliamatch", False)]
+    assert queued[:9] == [(*row, seed) for row in first for seed in range(3)]
 
 
 def test_all_methods_come_with_their_controls_and_baselines_come_last():

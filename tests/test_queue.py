@@ -11,10 +11,10 @@ from made_up import record
 
 from reliamatch import ReliaMatchError, read_records, recipe
 from reliamatch.engine.trainer import Trainer
+from reliamatch.experiments import cells, worker
 from reliamatch.experiments import queue as queue_module
-from reliamatch.experiments import worker
 from reliamatch.experiments.cost import Costs
-from reliamatch.experiments.merge import NOT_TAKEN, merge_checkpoints, merge_records
+from reliamatch.experiments.merge import NOT_TAKEN, UNCOMMITTED, merge_checkpoints, merge_records
 from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.queue import Queue
 from reliamatch.experiments.results import Results, key
@@ -45,8 +45,8 @@ def spans(monkeypatch):
 def test_only_what_is_missing_is_trained_and_ablations_share_their_first_round(tmp_path, spans):
     queue_in(tmp_path).train()
     table3 = queue_in(tmp_path, "table3")
-    assert len(table3.missing()) == 3
-    assert "3 to train, about" in table3.plan()
+    assert len(table3.missing()) == 4
+    assert "4 to train, about" in table3.plan()
     table3.train()
     assert spans.count(("reliamatch", 0)) == 1
     assert not table3.missing() and not any(found.shared_device for found in read_records(tmp_path))
@@ -98,7 +98,7 @@ def test_a_results_folder_that_cannot_be_made_gets_one_line(tmp_path, capsys):
 def test_a_paused_run_moves_to_another_folder_and_ends_as_an_unbroken_one(tmp_path, spans, capsys):
     first, second = queue_in(tmp_path / "first"), queue_in(tmp_path / "second")
     run = first.runs[0]
-    assert worker.Bench(first.asked, "cpu", deadline=0, shared=False).attempt(run, lambda _: None).state == "paused"
+    assert worker.Station(first.asked, "cpu", deadline=0, shared=False).attempt(run, lambda _: None).state == "paused"
     late = queue_in(tmp_path / "first", time_limit=1e-9)
     late.train()
     late.check()
@@ -118,8 +118,8 @@ def test_a_run_that_another_command_holds_is_left_until_it_is_free(tmp_path, spa
     queue = queue_in(tmp_path)
     held = queue.runs[0] if lock == "claim" else queue.runs[0].without_filters()
     with FileLock(tmp_path / "demo" / "checkpoints" / f"{key(held)}.{lock}.lock"):
-        bench = worker.Bench(queue.asked, "cpu", deadline=float("inf"), shared=False)
-        assert [bench.attempt(run, lambda _: None).state for run in queue.runs[:2]] == ["busy", "done"]
+        station = worker.Station(queue.asked, "cpu", deadline=float("inf"), shared=False)
+        assert [station.attempt(run, lambda _: None).state for run in queue.runs[:2]] == ["busy", "done"]
     assert spans == [("supervised", 0)]
 
 
@@ -145,7 +145,8 @@ def test_workers_share_a_device_and_outlive_a_failure_and_a_death(tmp_path, monk
 
 def test_the_command_runs_from_a_bare_copy_without_jupyter(tmp_path):
     shutil.copytree(queue_module.__file__.rpartition("experiments")[0], tmp_path / "reliamatch")
-    for absent in ("papermill", "nbformat", "jupyter_client", "IPython", "submitit"):
+    shutil.copytree(cells.FOLDER, tmp_path / "notebooks")
+    for absent in ("papermill", "nbformat", "jupyter_client", "IPython", "submitit", "seaborn"):
         (tmp_path / f"{absent}.py").write_text("raise ImportError")
     words = ["queue", "table1", "--budget", "demo", "--seeds", "1", "--settings", "images=3200", "--no-compile"]
     command = [sys.executable, "-m", "reliamatch", *words, "--devices", "cpu"]
@@ -175,3 +176,43 @@ def test_merging_keeps_what_is_there_and_leaves_stale_records_behind(tmp_path):
     assert [found.test_error for found in read_records(ours)] == [1, 3]
     merge_records(theirs, ours, replace=True)
     assert [found.test_error for found in read_records(ours)] == [2, 3]
+
+
+def test_only_records_of_committed_code_are_published(tmp_path):
+    changes = [{}, {"edited_code": "method:0"}, {"custom_method": "Mine:0"}, {}, {}]
+    for seed, (changed, commit) in enumerate(zip(changes, ["abc", "abc", "abc", "abc+", "unknown"], strict=True)):
+        found = record(recipe(seed=seed, **changed), 5.0)
+        found.environment.commit = commit
+        found.save(tmp_path / "mine")
+    assert merge_records(tmp_path / "mine", tmp_path / "shipped", committed_only=True)[UNCOMMITTED] == 4
+    assert [found.settings.seed for found in read_records(tmp_path / "shipped")] == [0]
+
+
+def test_damaged_records_and_checkpoints_are_named_and_set_aside(tmp_path):
+    queue = queue_in(tmp_path)
+    queue.train()
+    before, (ours,) = queue.results().find(queue.runs[0]), tmp_path.glob("demo/records/*reliamatch*")
+    (first_round,) = tmp_path.glob("demo/checkpoints/*.safetensors")
+    first_round.write_bytes(first_round.read_bytes()[:-100])
+    ours.write_bytes(b"")
+    ours.with_name(f"._{ours.name}").write_bytes(b"\x00\x05\x16\x07")
+    with pytest.warns(UserWarning, match=ours.name):
+        assert "1 done, 1 to train" in queue.plan(probe=False)
+    with pytest.warns(UserWarning, match=first_round.name):
+        queue.train()
+    assert queue.results().find(queue.runs[0]).rounds == before.rounds
+    assert len(list(tmp_path.rglob("*.damaged-1"))) == 2
+
+
+def test_a_record_of_a_later_release_is_not_taken_for_a_damaged_one(tmp_path):
+    path = record(recipe(), 5.0, format="reliamatch-record/99").save(tmp_path)
+    with pytest.raises(ReliaMatchError, match="upgrade"):
+        read_records(tmp_path)
+    assert path.exists()
+
+
+def test_a_run_whose_code_changed_after_planning_is_not_trained(tmp_path, spans, monkeypatch):
+    queue = queue_in(tmp_path)
+    monkeypatch.setattr("reliamatch.recipes.edits", lambda method: "method:0")
+    queue.train()
+    assert not spans and "edited after this run was planned" in queue.failures[0]

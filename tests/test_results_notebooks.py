@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -11,27 +12,26 @@ import pytest
 from papermill.exceptions import PapermillExecutionError
 
 from reliamatch import ReliaMatchError, read_records
-from reliamatch.experiments import notebooks
-from reliamatch.experiments.results import CHECKOUT
-from reliamatch.experiments.targets import TARGETS
+from reliamatch.experiments import CHECKOUT, SHIPPED, cells, notebooks, publish
+from reliamatch.experiments.results import Results
 
 TINY = {"BUDGET": "demo", "SEEDS": "1", "SETTINGS": "images=3200, curve_points=4", "DEVICES": "cpu"}
+TARGETS = [name for name, path in cells.experiments().items() if cells.declared(path)]
 OWN_FILTER = "def every_other(features, probabilities, anchors):\n    return probabilities.argmax(dim=1) % 2 == 0\n"
 
 
-def cells_of(target):
-    return json.loads(notebooks.source(target).read_text())["cells"]
-
-
-def run_cells(target, **parameters):
+def run_cells(target, shipped=False, edit=("", ""), **parameters):
+    """As papermill would. With `shipped`, the part that trains nothing, and else the rest."""
     namespace = {}
-    for cell in cells_of(target):
-        if cell["cell_type"] == "code":
-            assert not cell["outputs"]
-            exec("".join(cell["source"]), namespace)
-            if "parameters" in cell["metadata"].get("tags", ()):
-                assert set(parameters) <= set(namespace)
+    for cell in json.loads(cells.source(target).read_bytes())["cells"]:
+        tags = cell["metadata"].get("tags", ())
+        if shipped and "parameters" in tags:
+            break
+        if cell["cell_type"] == "code" and (shipped or "shipped" not in tags):
+            exec("".join(cell["source"]).replace(*edit), namespace)
+            if "parameters" in tags:
                 namespace |= parameters
+    return namespace
 
 
 def rows(path):
@@ -44,13 +44,12 @@ def out(tmp_path_factory):
     return tmp_path_factory.mktemp("results")
 
 
-def test_each_target_has_a_notebook_whose_parameters_papermill_can_read():
-    assert set(notebooks.TARGETS) == set(TARGETS)
-    for target in TARGETS:
-        parameters = next(cell for cell in cells_of(target) if cell["metadata"].get("tags"))
-        declared = re.findall(r"^(\w+) = ", "".join(parameters["source"]), re.MULTILINE)
-        assert list(papermill.inspect_notebook(str(notebooks.source(target)))) == declared
-        assert set(declared) <= set(re.findall(r"\w+", (CHECKOUT / "Makefile").read_text()))
+@pytest.mark.parametrize("target", TARGETS)
+def test_papermill_and_make_know_every_parameter(target):
+    declared = cells.declared(cells.source(target))
+    assert list(papermill.inspect_notebook(str(cells.source(target)))) == [*declared, "_declared"]
+    forwarded = re.search(r"^FROM_ENVIRONMENT := (.*?)[^\\]$", (CHECKOUT / "Makefile").read_text(), re.M | re.S)[0]
+    assert set(declared) <= set(forwarded.split())
 
 
 def test_the_demo_plans_trains_and_ends_with_the_table_and_its_figure(out):
@@ -58,7 +57,7 @@ def test_the_demo_plans_trains_and_ends_with_the_table_and_its_figure(out):
     printed = subprocess.check_output([sys.executable, "-m", "reliamatch", "demo", *assigned], cwd=out, text=True)
     assert printed.startswith("Budget demo:")
     assert printed.index("to train") < printed.index("Labeled images only")
-    assert (out / printed.splitlines()[-1].removeprefix("Figure: ")).samefile(out / "demo" / "table1.png")
+    assert (out / printed.splitlines()[-1].removeprefix("Saved ")).samefile(out / "demo" / "table1.png")
     executed = (out / "demo" / "02_table1.ipynb").read_text()
     assert "image/png" in executed
     assert not any(str(path) in executed for path in (out, CHECKOUT, sys.prefix))
@@ -68,23 +67,52 @@ def test_the_demo_plans_trains_and_ends_with_the_table_and_its_figure(out):
 @pytest.mark.parametrize("target", sorted(set(TARGETS) - {"table1", "ablation"}))
 def test_a_notebook_measures_every_row(target, out):
     run_cells(target, **TINY, OUT=str(out))
-    assert {row["status"] for row in rows(out / "demo" / f"{target}.csv")} == {"measured"}
+    assert {row["seeds"] for row in rows(out / "demo" / f"{target}.csv")} == {"1"}
     assert all((out / "demo" / f"{target}.{suffix}").stat().st_size for suffix in ("md", "tex", "png"))
 
 
 def test_the_ablation_notebook_takes_a_switch_and_a_filter_from_a_file(out):
     (out / "mine.py").write_text(OWN_FILTER)
-    run_cells("ablation", **TINY, OUT=str(out), FEATURE_FILTER="no", FILTERS=f"{out / 'mine.py'}:every_other")
-    changed = rows(out / "demo" / "ablation.csv")[1]
-    assert changed["row"].startswith("feature_filter=false, custom_filters=every_other:") and changed["against_full"]
-    funnel = [row for row in rows(out / "demo" / "ablation-funnel.csv") if row["variant"] == changed["row"]]
-    assert [row["filter"] for row in funnel[:3]] == ["pool", "confidence", "every_other"]
+    ran = run_cells("ablation", **TINY, OUT=str(out), FEATURE_FILTER="no", FILTERS=f"{out / 'mine.py'}:every_other")
+    changed = rows(out / "demo" / f"{ran['name']}.csv")[1]
+    assert changed["row"].startswith("feature_filter=false, custom_filters=every_other:") and changed["change"]
+    removals = ran["removals"](ran["mine"]).loc[("digits", changed["row"])]
+    assert removals.index.tolist() == ["pool", "confidence", "every_other"]
+
+
+def test_one_more_line_in_a_cell_is_one_more_row_of_table3(out):
+    edit = "VARIANTS = {", 'VARIANTS = {"Lower threshold": {"tau0": 0.8},'
+    run_cells("table3", edit=edit, **TINY, OUT=str(out))
+    assert {row["row"]: row["seeds"] for row in rows(out / "demo" / "table3.csv")}["Lower threshold"] == "1"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_notebook_draws_with_no_run_finished_and_with_no_shipped_record(target, tmp_path, monkeypatch):
+    monkeypatch.setattr("reliamatch.experiments.results.shipped", lambda: Results([]))
+    assert not run_cells(target, shipped=True)["shipped"].test_error.count()
+    run_cells(target, **TINY, OUT=str(tmp_path), TIME_LIMIT=1e-9)
+    (table,) = tmp_path.glob("demo/*.md")
+    assert "not run" in table.read_text(encoding="utf-8")
+
+
+def test_the_shipped_tables_notebooks_and_readme_agree_with_the_shipped_records(tmp_path):
+    folder = tmp_path / SHIPPED.name
+    shutil.copytree(SHIPPED, folder, ignore=shutil.ignore_patterns("local"))
+    shutil.copy(CHECKOUT / "README.md", tmp_path)
+    changed = [path.name for path in publish.redraw(folder) if path.suffix != ".png"]  # pixels depend on versions
+    assert changed == [], "run `make tables`"
+    for name in set(TARGETS) & {path.stem for path in SHIPPED.glob("*.md")}:
+        outputs = [
+            out for cell in json.loads(cells.source(name).read_bytes())["cells"] for out in cell.get("outputs", ())
+        ]
+        table = (SHIPPED / f"{name}.md").read_text(encoding="utf-8").partition("\n\n")[2].strip()
+        assert any(table in "".join(output["data"].get("text/markdown", "")) for output in outputs)
 
 
 def test_plain_papermill_stops_at_a_misspelt_parameter(tmp_path):
     parameters = TINY | {"OUT": str(tmp_path), "FEATURE_FILTR": "false"}
     with pytest.raises(PapermillExecutionError, match="Did you mean 'FEATURE_FILTER'"):
-        papermill.execute_notebook(str(notebooks.source("ablation")), None, parameters, progress_bar=False)
+        papermill.execute_notebook(str(cells.source("ablation")), None, parameters, progress_bar=False)
     assert not list(tmp_path.iterdir())
 
 

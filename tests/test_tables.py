@@ -1,88 +1,101 @@
-"""Tables, verdicts and the shipped results, on made-up records."""
+"""Frames, tables and verdicts, on made-up records."""
 
 import csv
 import io
-import re
-import shutil
 
+import pandas as pd
 import pytest
-from made_up import record
+from made_up import STAGES, record
 
 from reliamatch import recipe
 from reliamatch.controls import control
-from reliamatch.experiments import claims, publish, tables
-from reliamatch.experiments.formats import Table
+from reliamatch.experiments import claims, frames
 from reliamatch.experiments.parameters import Parameters
-from reliamatch.experiments.remaining import remaining
-from reliamatch.experiments.results import SHIPPED, Results
-from reliamatch.experiments.sheet import Sheet
-from reliamatch.experiments.targets import TARGETS, runs
-from reliamatch.recipes import BUDGETS
+from reliamatch.experiments.results import Results
+from reliamatch.experiments.table import ROW, Table, change, spread, timed
+from reliamatch.experiments.targets import load
+
+FULL = recipe("reliamatch", "paper")
 
 
 def seeds(settings, errors, **fields):
     return [record(settings.replace(seed=seed), error, **fields) for seed, error in enumerate(errors)]
 
 
-def sheet(target, records, budget="paper", **asked):
-    return Sheet.of(TARGETS[target], Parameters(budget=budget, datasets="cifar10", **asked), Results(records))
+def runs_in(target, records, **asked):
+    listed = [load(target).rows(Parameters(budget=budget, datasets="cifar10", **asked)) for budget in frames.EVIDENCE]
+    return frames.of([row for rows in listed for row in rows], Results(records))
 
 
-def row(table, method="ReliaMatch"):
-    return next(cells for cells in table.cells if cells["Method"] == method)
+def judged(target, records, **asked):
+    return list(load(target, "claims").claims(runs_in(target, records, **asked)))
 
 
-def test_the_papers_value_ours_and_the_control_stand_apart():
-    ours = recipe("reliamatch", "paper")
-    table = tables.errors_table(sheet("table1", seeds(ours, [6, 7, 8]) + seeds(control(ours), [10, 12, 14, 99])))
-    columns = ["Paper", "Ours", "Seeds", "Ours - paper", "Control"]
-    assert [row(table)[name] for name in columns] == ["5.86 ± 0.12", "7.00 ± 1.00", "3", "+1.14", "12.00 ± 2.00"]
-    assert [row(table, "ICT")[name] for name in columns] == ["7.66 ± 0.17", "not run", "0", "-", "-"]
-    assert "direction" not in table.caption
-    assert "in place of the paper's WRN-28-2" in sheet("table1", [], "cpu").caption
+def table_of(rows, records):
+    runs = frames.of(rows, Results(records))
+    cells = runs.groupby(ROW, sort=False).agg({"test_error": spread, "control_error": spread})
+    return Table("Errors", cells, runs, best="test_error")
 
 
-def test_stale_and_tuning_records_fill_no_cell():
-    ours = recipe("reliamatch", "paper")
-    records = [record(ours, 1.0, algorithm=0), record(ours, None), record(ours.replace(learning_rate=7), 1.0)]
-    assert row(tables.errors_table(sheet("table1", records)))["Ours"] == "not run"
+def test_a_row_has_its_seeds_its_control_on_those_seeds_or_says_not_run():
+    rows = [("Ours", FULL), ("Again", FULL.replace(seed=1)), ("Plus", recipe("reliamatch-plus", "paper"))]
+    table = table_of(rows, seeds(FULL, [6, 7, 8]) + seeds(control(FULL), [10, 12, 14, 99]))
+    assert table.cells.to_numpy().tolist() == [["Ours", "7.00 ± 1.00", "12.00 ± 2.00"], ["Plus", "not run", "not run"]]
+    assert (
+        table.caption
+        == "CIFAR-10, 4,000 labels. Budget paper: WRN-28-2, 110 M images a run, 3 seeds on a CPU (abacus)."
+    )
+    fewer = table_of(rows, seeds(FULL, [6, 7, 8]) + seeds(control(FULL), [10]))
+    assert fewer.cells.control_error[0] == "10.00 (1 of 3 seeds)"
+    assert "departs from the paper's recipe in network" in table_of([("Ours", recipe(budget="cpu"))], []).caption
+
+
+def test_stale_tuning_and_edited_records_fill_no_cell():
+    stopped_short = record(FULL, 1.0)
+    stopped_short.rounds[-1].stages = STAGES
+    changed = [record(FULL.replace(learning_rate=7), 1.0), record(FULL.replace(edited_code="method:0"), 1.0)]
+    records = [record(FULL, 1.0, algorithm=0), record(FULL, None), stopped_short, *changed]
+    assert table_of([("Ours", FULL)], records).cells.test_error[0] == "not run"
+
+
+def test_a_published_value_belongs_to_the_papers_label_count():
+    runs = frames.of([("Ours", FULL), ("Fewer", FULL.replace(labels=250))], Results([]))
+    assert claims.quoted(runs, load("table1").PAPER).tolist() == ["5.86 ± 0.12", "-"]
 
 
 def test_times_are_not_averaged_over_devices_or_taken_from_a_shared_one():
     on = [("A100", 10, False), ("A100", 20, False), ("A100", 900, True), ("H100", 40, False), ("T4", 5, True)]
     records = [
-        record(recipe("reliamatch", "paper", seed=seed), 6.0, device, seconds, shared_device=shared)
+        record(FULL.replace(seed=seed), 6.0, device, seconds, shared_device=shared)
         for seed, (device, seconds, shared) in enumerate(on)
     ]
-    table = tables.errors_table(sheet("table1", records))
-    assert (row(table)["Time"], row(table)["Device"]) == ("15 s; 40 s; not timed (shared)", "A100; H100; T4")
-    assert next(values for values in table.values if values["method"] == "reliamatch")["seconds"] is None
+    runs = frames.of([("Ours", FULL)], Results(records))
+    assert [timed(runs), timed(runs[:3]), timed(runs[4:])] == ["15 s on A100; 40 s on H100", "15 s", "not timed"]
+    (details,) = csv.DictReader(io.StringIO(table_of([("Ours", FULL)], records).files("t")["t.csv"]))
+    assert (details["seconds"], details["device"], details["seeds"]) == ("", "A100; H100; T4", "5")
 
 
-def test_ablations_are_paired_by_seed():
-    full = recipe("reliamatch", "paper")
-    records = seeds(full, [10, 20, 30, 40]) + seeds(full.replace(feature_filter=False), [11, 22, 33])
-    table3 = sheet("table3", records)
+def test_changes_are_paired_by_seed():
+    runs = runs_in("table3", seeds(FULL, [10, 20, 30, 40]) + seeds(FULL.replace(feature_filter=False), [11, 22, 33]))
     # The differences are 1, 2 and 3, and Student's t for two degrees of freedom is 4.303.
     assert (
-        row(tables.errors_table(table3), "Without feature filtering")["Row - full method"] == "+2.00 (-0.48 to +4.48)"
+        change(frames.against(runs, "ReliaMatch")[runs.row == "Without feature filtering"]) == "+2.00 (-0.48 to +4.48)"
     )
-    confidence = tables.funnel(table3).values[2]
-    assert [confidence[name] for name in ("filter", "kept", "kept_precision", "removed")] == ["confidence", 50, 94, 30]
-    assert confidence["removed_precision"] == pytest.approx(100 * 17 / 30)
+    admitted = frames.stages(runs).query("admitted").iloc[0]
+    assert admitted[["after", "kept", "right", "precision"]].tolist() == ["confidence", 50, 47, 94]
 
 
-@pytest.mark.parametrize("target", ["table1", "figure5", "curves", "compute", "ablation"])
-def test_results_are_still_drawn_when_every_run_failed(target):
-    empty = sheet(target, [])
-    assert {cells["Ours"] for cells in tables.errors_table(empty).cells} == {"not run"}
-    assert all(any(draw(empty).files().values()) for draw in publish.DRAWINGS[target])
+def test_the_best_value_is_bold_and_the_latex_fits_into_a_paper():
+    other = FULL.replace(tau0=0.5)
+    files = table_of([("A", FULL), ("B", other)], seeds(FULL, [10, 12]) + seeds(other, [9, 9.5])).files("mine")
+    assert "| B | **9.25\xa0±\xa00.35** |" in files["mine.md"] and files["mine.md"].count("**") == 2
+    assert all(part in files["mine.tex"] for part in (r"\toprule", r"\label{tab:mine}", r"\textbf{9.25 $\pm$ 0.35}"))
 
 
 def test_a_users_text_stays_text():
     text = "=1+1 | <b>*x*</b> \\input{a}_% $y$"
-    files = Table("t", "Title", "", [{"Name": text}], [{"name": text, "change": -1.5}]).files()
-    assert list(csv.reader(io.StringIO(files["t.csv"])))[1] == [f"'{text}", "-1.5"]
+    files = Table("Title", pd.DataFrame({"Name": [text]})).files("t")
+    assert list(csv.reader(io.StringIO(files["t.csv"])))[1] == [f"'{text}"]
     assert r"| =1+1 \| &lt;b>\*x\*&lt;/b> \\input{a}\_% \$y\$ |" in files["t.md"]
     assert r"\textbackslash{}input\{a\}\_\% \$y\$" in files["t.tex"]
 
@@ -90,85 +103,50 @@ def test_a_users_text_stays_text():
 @pytest.mark.parametrize(
     ("budget", "errors", "verdict"),
     [
-        ("paper", [5.8, 5.9, 6.0], claims.REPRODUCED),
-        ("paper", [8.8, 8.9, 9.0], claims.NOT_REPRODUCED),
-        ("paper", [5, 6, 8], claims.UNTESTED),
-        ("paper", [5, 6, 8, 5, 8], claims.NOT_REPRODUCED),
-        ("paper", [5.0, 5.0], claims.UNTESTED),
-        ("short", [5.0, 5.1, 5.2], claims.UNTESTED),
-        ("cpu", [25.0, 25.1, 25.2], claims.UNTESTED),
+        ("paper", [5.8, 5.9, 6.0], "reproduced at paper"),
+        ("paper", [8.8, 8.9, 9.0], "not reproduced at paper"),
+        ("paper", [5, 6, 8], "not yet tested"),
+        ("paper", [5, 6, 8, 5, 8], "not reproduced at paper"),
+        ("paper", [5.0, 5.0], "not yet tested"),
+        ("short", [5.0, 5.1, 5.2], "reproduced at short"),
+        ("short", [8.8, 8.9, 9.0], "not yet tested"),
+        ("cpu", [5.0, 5.1, 5.2], "not yet tested"),
     ],
 )
-def test_only_the_paper_budget_gives_a_verdict(budget, errors, verdict):
-    error, _ = claims.published_errors(sheet("table1", seeds(recipe("reliamatch", budget), errors), budget))
-    assert error.verdict == verdict
+def test_less_compute_can_reach_a_published_error_but_not_refute_it(budget, errors, verdict):
+    assert judged("table1", seeds(recipe("reliamatch", budget), errors))[0]["Verdict"] == verdict
 
 
-def test_a_small_budget_gives_a_direction():
-    full = recipe("reliamatch", "cpu")
+@pytest.mark.parametrize(
+    ("budget", "verdicts"),
+    [("cpu", ["not yet tested"] * 3), ("short", ["reproduced at short", "not yet tested", "not reproduced at short"])],
+)
+def test_short_settles_a_comparison_and_cpu_gives_a_direction(budget, verdicts):
+    full = recipe("reliamatch", budget)
     records = seeds(full, [20, 21, 22]) + seeds(full.replace(feature_filter=False), [25, 26.1, 27])
     records += seeds(full.replace(pseudo_label_filter=False), [19])
-    found = claims.modules(sheet("table3", records, "cpu"))
-    assert [finding.direction for finding in found] == ["agrees", "leans against", ""]
     records += seeds(full.replace(feature_filter=False, pseudo_label_filter=False), [20, 21, 22])
-    assert list(claims.modules(sheet("table3", records, "cpu")))[-1].direction == "no difference"
+    found = judged("table3", records)[:3]
+    assert [claim[f"At {budget}"].split(":")[0] for claim in found] == ["agrees", "leans against", "disagrees"]
+    assert [claim["Verdict"] for claim in found] == verdicts
 
 
-def test_a_ranking_is_not_reproduced_before_every_rival_has_run():
-    records = seeds(recipe("reliamatch", "paper"), [6, 6.1, 6.2]) + seeds(recipe("vat", "paper"), [13, 13.2, 13.1])
-    (finding,) = claims.rankings(sheet("table1", records))
-    assert (finding.direction, finding.verdict) == ("agrees", claims.UNTESTED)
+def test_a_ranking_is_against_the_best_rival_and_waits_for_every_one():
+    records = seeds(FULL, [6, 6.1, 6.2]) + seeds(recipe("vat", "paper"), [13, 13.2, 13.1])
+    records += seeds(recipe("ict", "paper"), [9, 9.2, 9.1])
+    (claim,) = (c for c in judged("table1", records, methods="all") if "below it on CIFAR-10" in c["Claim"])
+    assert claim["At paper"].startswith("agrees: -3.00") and claim["At paper"].endswith("against ICT")
+    assert claim["Verdict"] == "not yet tested"
 
 
-def test_publishing_redraws_reproducibly_and_staleness_is_noticed(tmp_path):
-    local, folder, readme = tmp_path / "local", tmp_path / "paper_results", tmp_path / "README.md"
-    folder.mkdir()
-    readme.write_text(f"before\n{publish.START}\n{publish.END}\nafter\n")
-    plus = recipe("reliamatch-plus", "cpu")
-    for found in seeds(plus, [17.25]) + seeds(plus.replace(momentum=0.123), [19]) + seeds(recipe(), [8]):
-        found.save(local)
+def test_the_filters_are_compared_with_equally_many_images_by_confidence():
+    def verdict(kept, correct):
+        full = recipe("reliamatch", "cpu")
+        rivals = seeds(full.replace(count_matched=True), [20, 21, 22])
+        for rival in rivals:
+            rival.rounds[0].stages = [STAGES[0], STAGES[-1].model_copy(update={"kept": kept, "correct": correct})]
+        (claim,) = (c for c in judged("table3", seeds(full, [20, 21, 22]) + rivals) if "1 and 2" in c["Claim"])
+        return claim["Verdict"]
 
-    assert publish.publish(local, folder, "cpu")["records added"] == 2
-    assert publish.redraw(folder) == publish.out_of_date(folder) == []
-    assert "17.25" in readme.read_text() and readme.read_text().endswith(f"{publish.END}\nafter\n")
-    assert "| momentum=0.123 |" in (folder / "cpu" / "ablation-reliamatch-plus.md").read_text()
-    listed = csv.DictReader(io.StringIO((folder / "results.csv").read_text()))
-    assert [(run["changes"], run["test_error"]) for run in listed] == [("", "17.25"), ("momentum=0.123", "19")]
-
-    shutil.rmtree(folder / "cpu" / "records")
-    assert {readme.resolve(), folder / "README.md", folder / "cpu" / "table1.md"} <= set(publish.out_of_date(folder))
-    publish.redraw(folder)
-    assert not list((folder / "cpu").iterdir())
-
-
-def test_runs_that_shared_a_device_do_not_hide_its_time():
-    ours = recipe("reliamatch", "paper")
-    shared = record(ours.replace(seed=1), 7.0, seconds=900, shared_device=True)
-    shared.environment.threads = 1
-    cells = row(tables.errors_table(sheet("table1", [record(ours, 6.0, seconds=60), shared])))
-    assert [cells[name] for name in ("Seeds", "Time", "Device")] == ["2", "60 s", "cpu, 2 threads"]
-
-
-def test_the_report_counts_the_runs_that_its_command_would_train(tmp_path):
-    def column():
-        rows = remaining(results, ("short",), tmp_path / "benchmarks.csv")
-        return {cells["Runs for"]: cells["Left at short (A100)"] for cells in rows}
-
-    results = Results(seeds(recipe("reliamatch", "short"), [8, 8], device="A100", seconds=100))
-    assert column()["Table 2, and Figures 6 and 7"] == "20 of 20 runs, of unknown cost"
-    (tmp_path / "benchmarks.csv").write_text('case,device,images_per_second\n"cnn13, batch 512",A100,100000\n')
-    left = column()
-    assert left["Table 1: ReliaMatch and its control"] == "18 of 20 runs, 30.0 min"
-    assert left["Table 2, and Figures 6 and 7"] == "20 of 20 runs, 66.7 min"
-    queued = runs(["report"], Parameters(budget="short"))
-    assert left["All"].startswith(f"{len(queued) - 2} of {len(queued)} runs")
-    assert [run.method for run in queued[:5]] == [*["reliamatch", "supervised"] * 2, "reliamatch-plus"]
-
-
-def test_no_shipped_cell_is_blank():
-    for page in SHIPPED.glob("README.md"), *(SHIPPED.glob(f"{budget}/*.md") for budget in BUDGETS):
-        assert [path for path in page if re.search(r"\| +\|", path.read_text(encoding="utf-8"))] == []
-
-
-def test_the_shipped_tables_and_the_readme_agree_with_the_shipped_records():
-    assert publish.out_of_date(SHIPPED) == [], "run `make tables`"
+    found = [verdict([50], [40]), verdict([50], [47]), verdict([60], [40])]  # the filters admit 50, and 47 are right
+    assert found == ["reproduced at cpu", "not reproduced at cpu", "not yet tested"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from reliamatch.config import FilterSettings
 from reliamatch.engine.runtime import Runtime
 from reliamatch.experiments.provenance import peak_memory_mib
 from reliamatch.filters import Evidence, select
@@ -25,7 +26,7 @@ def filter_cost(pool: int) -> dict[str, Any]:
     evidence = Evidence(torch.arange(pool), features, probabilities, labeled, torch.arange(LABELED) % CLASSES)
     cpu = Runtime.detect("cpu")
     before, began = peak_memory_mib(cpu).get("ram", 0), time.perf_counter()
-    select(evidence)
+    select(evidence, FilterSettings())
     seconds = time.perf_counter() - began
     return {"seconds": round(seconds, 2), "extra_memory_mib": peak_memory_mib(cpu).get("ram", 0) - before}
 

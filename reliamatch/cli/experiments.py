@@ -1,6 +1,5 @@
 """The commands that reproduce the paper."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -20,12 +19,12 @@ def queue(
     targets: Annotated[
         list[str] | None,
         typer.Argument(
-            help="table1, table2, table3, cifar100, figure5, curves, compute, ablation, or report for all that the "
-            "reproduction report needs. Default: the paper's six."
+            help="Notebooks by name, such as table1 or ablation, or report for all that the reproduction report "
+            "needs. Default: the paper's six."
         ),
     ] = None,
     budget: Annotated[str, typer.Option(help="paper, short, cpu or demo. auto is paper on a GPU, else cpu.")] = "auto",
-    seeds: Annotated[int, typer.Option(help="How many.")] = 5,
+    seeds: Annotated[int | None, typer.Option(help="How many. Default: 5, or 3 at the cpu budget.")] = None,
     datasets: Annotated[str, typer.Option(help="Such as cifar10,svhn. Default: each target's own.")] = "",
     methods: Annotated[str, typer.Option(help="Ids with commas, or all. Their controls are added.")] = "",
     settings: Annotated[str, typer.Option(help="Changes to every method, such as 'images=2000000, rounds=3'.")] = "",
@@ -102,7 +101,7 @@ def publish(
     budget: Annotated[str, typer.Option(help="Only this budget's runs.")] = "",
     replace: Replace = False,
 ) -> None:
-    """Add your finished runs and executed notebooks to the shipped results, and redraw them."""
+    """Add your finished runs to the shipped results, and redraw them."""
     from reliamatch.experiments.merge import summary
     from reliamatch.experiments.publish import publish
 
@@ -110,11 +109,11 @@ def publish(
 
 
 def tables(results: Shipped = SHIPPED) -> None:
-    """Redraw every shipped table and figure, and the report, from the records. It needs no GPU or data."""
+    """Execute the notebooks on the shipped records, to redraw every table and figure. It needs no GPU or data."""
     from reliamatch.experiments.publish import redraw
 
     changed = redraw(results)
-    print("\n".join(f"changed {os.path.relpath(path)}" for path in changed) or f"{results} is up to date.")
+    print("\n".join(f"changed {path}" for path in changed) or f"{results} is up to date.")
 
 
 def _assigned(parameters: list[str] | None) -> dict[str, str]:

@@ -47,7 +47,7 @@ class Epochs:
         return torch.cat(pieces)
 
 
-class Source:
+class Feed:
     """Labeled rows that fill `count` places of every batch."""
 
     def __init__(self, ids: Tensor, targets: Tensor, weights: Tensor, count: int, epochs: Epochs) -> None:
@@ -63,8 +63,8 @@ class Source:
         return self.ids[chosen], targets, self.weights[chosen]
 
 
-def sources(labeled: LabeledSet, classes: int, settings: Settings, runtime: Runtime, first_step: int) -> list[Source]:
-    """One source for the whole set, or two if a share of each batch is kept for the given labels."""
+def feeds(labeled: LabeledSet, classes: int, settings: Settings, runtime: Runtime, first_step: int) -> list[Feed]:
+    """One feed for the whole set, or two if a share of each batch is kept for the given labels."""
     has_pseudo_labels = len(labeled.ids) > labeled.given
     given, pseudo = slice(labeled.given), slice(labeled.given, None)
     parts = [(slice(None), settings.batch_size)]
@@ -80,7 +80,7 @@ def sources(labeled: LabeledSet, classes: int, settings: Settings, runtime: Runt
         labels = labeled.labels[rows]
         weights = balancing_weights(labels) if settings.class_weights and has_pseudo_labels else torch.ones(len(labels))
         epochs = Epochs(len(labels), runtime, settings.seed, "labeled", number, first_step)
-        result.append(Source(labeled.ids[rows], targets[rows], weights, count, epochs))
+        result.append(Feed(labeled.ids[rows], targets[rows], weights, count, epochs))
     return result
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import filelock
 import safetensors
 
-from reliamatch.errors import ReliaMatchError, WriteFailed
+from reliamatch.errors import DamagedFile, ReliaMatchError, WriteFailed
 
 
 @contextmanager
@@ -124,4 +124,5 @@ def load_tree(path: Path, kind: str, version: int, oldest: int | None = None) ->
                 object_hook=lambda node: file.get_tensor(node["$tensor"]).clone() if "$tensor" in node else node,
             )
     except (safetensors.SafetensorError, OSError) as error:
-        raise ReliaMatchError(f"{path} is not a readable {kind} file ({error}).") from error
+        failure = ReliaMatchError if isinstance(error, OSError) else DamagedFile
+        raise failure(f"{path} is not a readable {kind} file ({error}).") from error

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,9 +15,9 @@ from reliamatch.config import Settings
 from reliamatch.engine.batches import LabeledSet
 from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.history import History, Round, StopReason
-from reliamatch.engine.storage import load_tree, save_tree
+from reliamatch.engine.storage import load_tree, save_tree, set_aside
 from reliamatch.engine.trainer import Span, Trainer
-from reliamatch.errors import ReliaMatchError, TimeLimit
+from reliamatch.errors import DamagedFile, ReliaMatchError, TimeLimit
 from reliamatch.filters import Evidence, Selection
 
 FORMAT = "reliamatch-checkpoint", 1
@@ -34,6 +34,15 @@ class Progress(NamedTuple):
 def first_round_path(folder: Path, settings: Settings, fingerprint: str) -> Path:
     """Where runs that differ only in their filters find the first round that they share."""
     return folder / f"{settings.without_filters().run_id(fingerprint)}.first-round.safetensors"
+
+
+def intact_checkpoint(path: Path) -> Any:
+    """None if the file is absent or damaged. A damaged one is named and set aside, and its run starts again."""
+    try:
+        return load_tree(path, *FORMAT) if path.exists() else None
+    except DamagedFile:
+        set_aside(path)
+        return None
 
 
 def round_ends(total_steps: int, settings: Settings) -> list[int]:
@@ -67,8 +76,7 @@ class Supervisor:
             folder, settings, fingerprint = Path(folder), trainer.settings, trainer.data.fingerprint
             self.checkpoint = folder / f"{settings.run_id(fingerprint)}.safetensors"
             self.first_round = first_round_path(folder, settings, fingerprint)
-            if found := next((path for path in (self.checkpoint, self.first_round) if path.exists()), None):
-                saved = load_tree(found, *FORMAT)
+            if saved := intact_checkpoint(self.checkpoint) or intact_checkpoint(self.first_round):
                 trainer.load(saved["trainer"])
                 self.history = History.from_tree(saved["history"])
 

@@ -13,7 +13,7 @@ from torch.optim.swa_utils import update_bn
 from reliamatch import augment
 from reliamatch.config import Settings, View
 from reliamatch.data.training import TrainingData
-from reliamatch.engine.batches import Epochs, LabeledSet, Source, sources
+from reliamatch.engine.batches import Epochs, Feed, LabeledSet, feeds
 from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.optimizers import Optimizer, rate_factor
 from reliamatch.engine.runtime import Runtime
@@ -87,13 +87,13 @@ class Trainer:
             before = copy.deepcopy(self.state())
             steps = range(1)
             with self.runtime.seeded("build"):
-                block = self._block(*self._sources(labeled, 0), Span(steps, steps), steps)
+                block = self._block(*self._feeds(labeled, 0), Span(steps, steps), steps)
                 self.take_step.build([part[0] for part in block])
             self.load(before)
 
     def train(self, labeled: LabeledSet, span: Span, pause_every: int) -> Iterator[None]:
         """Train to the end of `span`. Yields after each block, and one ends at each multiple of `pause_every`."""
-        feeds = self._sources(labeled, span.steps.start)
+        drawing = self._feeds(labeled, span.steps.start)
         values = self.images_per_step * self.images[0].numel()
         block_steps = min(max(1, BLOCK_VALUES[self.runtime.device.type] // values), MAX_BLOCK_STEPS)
         refresh_every = math.ceil(self.total_steps / max(1, self.method.refreshes))
@@ -103,7 +103,7 @@ class Trainer:
             with self.runtime.seeded(self.settings.seed, "steps", self.step):
                 if self.method.refreshes and self.step % refresh_every == 0:
                     self.method.refresh(partial(self.embed, self.model), self.step / self.total_steps)
-                for inputs in zip(*self._block(*feeds, span, steps), strict=True):
+                for inputs in zip(*self._block(*drawing, span, steps), strict=True):
                     self.take_step(list(inputs))
             self.step, self.loss_steps = steps.stop, self.loss_steps + len(steps)
             yield
@@ -116,14 +116,14 @@ class Trainer:
             yield (self.step - before) * self.images_per_step
             before = self.step
 
-    def _sources(self, labeled: LabeledSet, first_step: int) -> tuple[list[Source], Epochs]:
+    def _feeds(self, labeled: LabeledSet, first_step: int) -> tuple[list[Feed], Epochs]:
         pool = Epochs(max(1, len(self.pool_ids)), self.runtime, self.settings.seed, "pool", first_step)
-        return sources(labeled, len(self.data.classes), self.settings, self.runtime, first_step), pool
+        return feeds(labeled, len(self.data.classes), self.settings, self.runtime, first_step), pool
 
-    def _block(self, labeled: list[Source], pool: Epochs, span: Span, steps: range) -> list[Tensor]:
+    def _block(self, labeled: list[Feed], pool: Epochs, span: Span, steps: range) -> list[Tensor]:
         """The inputs of several steps, stacked in the order that `Step` takes them."""
         settings, first, count = self.settings, steps.start - span.steps.start, len(steps)
-        drawn = [source.draw(first, count, len(self.data.classes)) for source in labeled]
+        drawn = [feed.draw(first, count, len(self.data.classes)) for feed in labeled]
         ids, y, weight = (torch.cat(parts, dim=1) for parts in zip(*drawn, strict=True))
         pool_ids = ids[:, :0]
         if self.method.views:

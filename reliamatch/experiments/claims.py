@@ -1,120 +1,107 @@
-"""The paper's claims, each as a quantity and a bound, and the rule that turns measurements into a verdict."""
+"""The rule that turns measurements into a verdict on a claim of the paper. The notebooks state the claims."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
-from reliamatch.experiments.sheet import Line, Sample, Sheet, paired
-from reliamatch.experiments.tables import signed, spread
+import pandas as pd
+
+from reliamatch.data.benchmarks import DATASETS
+from reliamatch.experiments.frames import EVIDENCE, against
+from reliamatch.experiments.table import NOT_RUN, Table, change, interval, spread
 
 TOLERANCE = 0.5  # points above a published error that still reproduce it
-SIGNIFICANT_RISE = 2.0  # points, for the paper's "does not significantly degrade"
 FEWEST_SEEDS, PAPER_SEEDS = 3, 5
 REPRODUCED, NOT_REPRODUCED, UNTESTED = "reproduced", "not reproduced", "not yet tested"
-
-RULE = (
-    f"A verdict needs {FEWEST_SEEDS} seeds or more at the paper budget. A claim is reproduced if the 95% interval over "
-    "seeds lies wholly on its side, and not reproduced if the interval lies wholly on the other side, or is still "
-    f"undecided after {PAPER_SEEDS} seeds. A published error counts as reached up to {TOLERANCE:g} points above it."
-)
-DIRECTION_RULE = (
-    "A run at the short or cpu budget is evidence about direction only, and leaves its claim not yet tested. It agrees "
-    "or disagrees with a comparison if the interval lies wholly on one side, and is otherwise unclear. One seed has no "
-    "interval, and only leans for or against."
-)
-NO_CLAIM = "The paper shows these curves and gives no values, so they get no verdict."
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One claim at one budget. It holds if the sample is below `bound`."""
-
-    claim: str
-    paper: str
-    line: Line
-    sample: Sample
-    bound: float = 0.0
-    comparison: bool = True  # otherwise it is an error, which a smaller budget says nothing about
-    detail: str = ""
-    complete: bool = True  # whether all that the claim covers was run
-
-    @property
-    def holds(self) -> bool | None:
-        if self.sample.interval is None or self.sample.interval[0] <= self.bound <= self.sample.interval[1]:
-            return None
-        return self.sample.interval[1] < self.bound
-
-    @property
-    def verdict(self) -> str:
-        if self.line.settings.budget != "paper" or len(self.sample.values) < FEWEST_SEEDS:
-            return UNTESTED
-        if self.holds:
-            return REPRODUCED if self.complete else UNTESTED
-        return NOT_REPRODUCED if self.holds is False or len(self.sample.values) >= PAPER_SEEDS else UNTESTED
-
-    @property
-    def direction(self) -> str:
-        mean = self.sample.mean
-        if mean is None or not self.comparison:
-            return ""
-        if set(self.sample.values) == {self.bound}:
-            return "no difference"
-        if len(self.sample.values) == 1:
-            return "leans for" if mean < self.bound else "leans against"
-        return {True: "agrees", False: "disagrees", None: "unclear"}[self.holds]
-
-
-def published_errors(sheet: Sheet) -> Iterator[Finding]:
-    for line in sheet.lines:
-        if line.settings.method == "reliamatch" and line.paper:
-            where = f"{line.data}, {line.paper_backbone}"
-            bound = line.paper.error + TOLERANCE
-            yield Finding(f"Test error on {where}", spread(*line.paper), line, line.errors, bound, comparison=False)
-            gain = paired(line.records, line.controls)
-            yield Finding(f"It beats labels alone on {where}", "implied", line, gain)
-
-
-def rankings(sheet: Sheet) -> Iterator[Finding]:
-    """ReliaMatch against the best, in our runs, of the methods that the paper ranks below it."""
-    for lines in sheet.by_dataset().values():
-        quoted = {line.settings.method: (line, line.paper.error) for line in lines if line.paper}
-        ours, error = quoted["reliamatch"]
-        below = [(line, theirs) for line, theirs in quoted.values() if theirs > error]
-        if not below:
-            continue
-        margins = [(paired(ours.records, line.records), line) for line, _ in below]
-        margins = [(sample, line) for sample, line in margins if sample.values]
-        sample, best = max(margins, key=lambda margin: margin[0].mean or 0, default=(Sample([]), ours))
-        yield Finding(
-            f"It beats the methods ranked below it on {ours.data}, {ours.paper_backbone}",
-            f"{signed(error - min(theirs for _, theirs in below))} against the best",
-            ours,
-            sample,
-            detail=f"against {best.label}, the best of {len(margins)}" if margins else "",
-            complete=len(margins) == len(below),
-        )
-
-
-def modules(sheet: Sheet) -> Iterator[Finding]:
-    full, *variants = (line for line in sheet.lines if line.paper)
-    for line in variants:
-        assert full.paper and line.paper
-        claim = f"The full method beats the one {line.label.lower()}"
-        yield Finding(claim, signed(full.paper.error - line.paper.error), line, paired(full.records, line.records))
-
-
-def robustness(sheet: Sheet) -> Iterator[Finding]:
-    for lines in sheet.by_dataset().values():
-        fewest, *_, most = (line for line in lines if line.settings.method == "reliamatch")
-        claim = f"Error on {fewest.data} is within {SIGNIFICANT_RISE:g} points of that with {most.settings.labels:,}"
-        paper = "no significant rise; the bound is ours"
-        yield Finding(claim, paper, fewest, paired(fewest.records, most.records), SIGNIFICANT_RISE)
-
-
-# How a target's claims are read from its sheet.
-CLAIMS: dict[str, list[Callable[[Sheet], Iterator[Finding]]]] = {
-    "table1": [published_errors, rankings],
-    "table2": [published_errors, rankings],
-    "table3": [modules],
-    "figure5": [robustness],
-    "cifar100": [published_errors],
+# The budgets that can confirm each kind of claim, and those that can refute it.
+SETTLED_BY = {
+    "error": (("paper", "short"), ("paper",)),
+    "comparison": (("paper", "short"), ("paper", "short")),
+    "mechanism": (EVIDENCE, EVIDENCE),
 }
+RULE = (
+    f"A verdict needs {FEWEST_SEEDS} seeds, and names its budget. A claim is reproduced if the 95% interval over seeds "
+    "lies wholly on its side. It is not reproduced if the interval lies on the other side, or is still undecided after "
+    f"{PAPER_SEEDS} seeds. The paper states no training length, so a comparison can be settled at short as well as at "
+    f"paper. A published error is reproduced if either budget comes within {TOLERANCE:g} points of it, and only paper "
+    "can refute it. A claim about how the filters work can be settled at any budget. For the others, cpu has another "
+    "network and only shows a direction: it agrees, disagrees or is unclear. One or two seeds only lean."
+)
+SIGNS = "A signed value is a difference, paired by seed, with its 95% interval. Below zero favours the claim."
+Published = Mapping[str, Mapping[str, str]]  # errors as the paper prints them, by method and data set
+
+
+def judge(
+    claim: str,
+    paper: str,
+    runs: pd.DataFrame,
+    values: pd.Series,
+    bound: float = 0.0,
+    kind: Literal["error", "comparison", "mechanism"] = "comparison",
+    complete: Sequence[str] = EVIDENCE,
+) -> dict[str, str]:
+    """A claim holds if `values`, one for each of `runs`, are below `bound`.
+
+    It can be confirmed only at the `complete` budgets, where all that it covers was run.
+    """
+    confirming, refuting = SETTLED_BY[kind]
+    line = {"Claim": claim, "Paper": paper, "Verdict": UNTESTED}
+    for budget in reversed(EVIDENCE):  # the largest budget has the last word
+        sample = values.reindex(runs.index[runs.budget == budget]).dropna()
+        if sample.empty:
+            continue
+        word = "leans for" if sample.mean() < bound else "leans against"
+        if len(sample) >= FEWEST_SEEDS:
+            low, high = interval(sample)
+            word = "agrees" if high < bound else "disagrees" if low >= bound else "unclear"
+        if word == "agrees" and budget in confirming and budget in complete:
+            line["Verdict"] = f"{REPRODUCED} at {budget}"
+        elif budget in refuting and (word == "disagrees" or (word == "unclear" and len(sample) >= PAPER_SEEDS)):
+            line["Verdict"] = f"{NOT_REPRODUCED} at {budget}"
+        measured = f"{spread(sample) if bound else change(sample)}, {len(sample)} seed{'s' if len(sample) > 1 else ''}"
+        line[f"At {budget}"] = measured if kind == "error" else f"{word}: {measured}"
+    return line
+
+
+def verdicts(claims: Sequence[dict[str, str]], title: str = "What that means for the paper's claims") -> Table:
+    cells = pd.DataFrame(claims)
+    measured = [name for budget in EVIDENCE if (name := f"At {budget}") in cells]
+    return Table(title, cells[["Claim", "Paper", "Verdict", *measured]].fillna(NOT_RUN), notes=[SIGNS])
+
+
+def quoted(runs: pd.DataFrame, published: Published, by: str = "method") -> pd.Series:
+    """The paper's value for each run. It belongs to the paper's data set and label count."""
+    values = [
+        published.get(name, {}).get(dataset, "-") if labels == DATASETS[dataset].labels else "-"
+        for name, dataset, labels in zip(runs[by], runs.dataset, runs.labels, strict=True)
+    ]
+    return pd.Series(values, runs.index)
+
+
+def error_claims(runs: pd.DataFrame, published: Published, network: str) -> Iterator[dict[str, str]]:
+    """On each data set, ReliaMatch reaches its published error and beats its control."""
+    for dataset, text in published["reliamatch"].items():
+        ours = runs[(runs.method == "reliamatch") & (runs.dataset == dataset)]
+        where, bound = f"{DATASETS[dataset].title} with {network}", _mean(text) + TOLERANCE
+        yield judge(f"ReliaMatch reaches its published error on {where}", text, ours, ours.test_error, bound, "error")
+        yield judge(f"It beats labels alone on {where}", "implied", ours, ours.test_error - ours.control_error)
+
+
+def ranking_claims(runs: pd.DataFrame, published: Published, network: str) -> Iterator[dict[str, str]]:
+    """On each data set, ReliaMatch beats the best, in our runs, of the methods that the paper ranks below it."""
+    for dataset, text in published["reliamatch"].items():
+        errors = {method: _mean(cells[dataset]) for method, cells in published.items() if dataset in cells}
+        if below := {method: error for method, error in errors.items() if error > _mean(text)}:
+            part = runs[runs.dataset == dataset].assign(lead=-against(runs, "ReliaMatch")).dropna(subset="lead")
+            rivals = part[part.method.isin(below)]
+            mean_lead = rivals.groupby(["budget", "method"]).lead.transform("mean")
+            best = rivals[mean_lead == mean_lead.groupby(rivals.budget).transform("max")]
+            complete = [budget for budget, methods in rivals.groupby("budget").method if set(methods) == set(below)]
+            claim = f"It beats the methods ranked below it on {DATASETS[dataset].title} with {network}"
+            line = judge(claim, f"{_mean(text) - min(below.values()):+.2f}", best, best.lead, complete=complete)
+            yield line | {
+                f"At {b}": f"{line[f'At {b}']}, against {row}" for b, row in best.groupby("budget").row.first().items()
+            }
+
+
+def _mean(text: str) -> float:
+    return float(text.split()[0])

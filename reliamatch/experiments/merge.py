@@ -6,15 +6,18 @@ from pathlib import Path
 from filelock import Timeout
 
 from reliamatch.engine import supervisor
-from reliamatch.engine.storage import load_tree, locked, write_atomically
+from reliamatch.engine.storage import locked, write_atomically
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments.records import read_records, record_path
 from reliamatch.experiments.results import Results
 
 NOT_TAKEN = "records not taken (another run of the same settings is there; --replace takes them)"
+UNCOMMITTED = "records refused (their code was not committed: commit it, and train them again in a new OUT)"
 
 
-def merge_records(source: Path, out: Path, replace: bool = False, budget: str | None = None) -> Counter[str]:
+def merge_records(
+    source: Path, out: Path, replace: bool = False, budget: str | None = None, committed_only: bool = False
+) -> Counter[str]:
     """A record that `out` has already is kept, unless `replace` is set. Stale runs and tuning runs are left behind."""
     if not source.is_dir():
         raise ReliaMatchError(f"{source} is not a folder.")
@@ -25,6 +28,8 @@ def merge_records(source: Path, out: Path, replace: bool = False, budget: str | 
         existing = ours.find(record.settings)
         if existing == record:
             counts["records already there"] += 1
+        elif committed_only and not record.is_of_committed_code:
+            counts[UNCOMMITTED] += 1
         elif existing and not replace:
             counts[NOT_TAKEN] += 1
         else:
@@ -39,11 +44,11 @@ def merge_checkpoints(source: Path, out: Path) -> Counter[str]:
     """Of two checkpoints of one run, the one that is further on wins. A run that is training now is left alone."""
     counts: Counter[str] = Counter()
     finished = {record.id for record in Results.read(out)}
-    for theirs in sorted(source.glob("*/checkpoints/*.safetensors")):
+    for theirs in sorted(source.glob("*/checkpoints/[!.]*.safetensors")):
         ours = out / theirs.relative_to(source)
         try:
             with locked(ours.with_suffix(".lock"), wait=False):
-                if theirs.stem not in finished and _step(theirs) > (_step(ours) if ours.exists() else -1):
+                if theirs.stem not in finished and _step(theirs) > _step(ours):
                     write_atomically(ours, theirs.read_bytes())
                     counts["checkpoints added"] += 1
         except Timeout:
@@ -56,4 +61,5 @@ def summary(counts: Counter[str]) -> str:
 
 
 def _step(checkpoint: Path) -> int:
-    return load_tree(checkpoint, *supervisor.FORMAT)["trainer"]["step"]
+    saved = supervisor.intact_checkpoint(checkpoint)
+    return saved["trainer"]["step"] if saved else -1

@@ -1,21 +1,20 @@
 """What a user asks for, through make, papermill, a notebook or the command line, checked before anything trains."""
 
-import ast
 import re
 import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from reliamatch.config import Settings, Validated
+from reliamatch.controls import control
 from reliamatch.data.benchmarks import DATASETS
 from reliamatch.engine.runtime import usable_devices
 from reliamatch.errors import ReliaMatchError, check_name
-from reliamatch.experiments import LOCAL
-from reliamatch.experiments.results import CHECKOUT, SHIPPED
-from reliamatch.recipes import BUDGETS, methods
+from reliamatch.experiments import CHECKOUT, LOCAL, SHIPPED
+from reliamatch.recipes import BUDGETS, methods, recipe, with_own_code
 
 # Settings that an ablation takes as parameters of their own.
 SWITCHES = [
@@ -36,7 +35,7 @@ class Parameters(Validated):
     """Each field is a notebook parameter and a make variable, in capitals. Empty means the table's own choice."""
 
     budget: str = "auto"
-    seeds: PositiveInt = 5  # a count: seeds 0 to 4
+    seeds: PositiveInt | None = None  # a count, from seed 0
     datasets: tuple[str, ...] = ()
     methods: tuple[str, ...] = ()
     settings: dict[str, Any] = Field(default_factory=dict)  # changes to every method
@@ -55,10 +54,19 @@ class Parameters(Validated):
     compile: bool = True
 
     @classmethod
-    def of_notebook(cls, namespace: Mapping[str, Any]) -> Self:
-        """Read a notebook's parameters from its globals, after papermill has injected its own."""
-        known = [name.upper() for name in (*cls.model_fields, *SWITCHES)]
-        _refuse_undeclared(namespace.get("In", ()), known)
+    def of_notebook(cls, namespace: MutableMapping[str, Any]) -> Self:
+        """Read a notebook's parameters from its globals, after papermill has injected its own.
+
+        papermill only warns of a parameter that the notebook lacks, and would then run the wrong experiment. So the
+        parameters cell ends with `_declared = dir()`, and a value that has appeared since is refused.
+        """
+        known, declared = (
+            [name.upper() for name in (*cls.model_fields, *SWITCHES)],
+            namespace.pop("_declared", namespace),
+        )
+        for name, value in namespace.items():
+            if name not in declared and name[0] != "_" and isinstance(value, str | int | float | list | dict | None):
+                check_name("parameter", name, [name for name in known if name in declared])
         values = {name.lower(): namespace[name] for name in known if namespace.get(name) not in (None, "")}
         switches = {name: values.pop(name) for name in SWITCHES if name in values}
         values["changes"] = [switches | changes for changes in _variants(values.get("changes", "")) or [{}]]
@@ -69,6 +77,44 @@ class Parameters(Validated):
     @property
     def chosen_budget(self) -> str:
         return self.budget if self.budget != "auto" else "paper" if self.device_names[0].startswith("cuda") else "cpu"
+
+    @property
+    def seed_count(self) -> int:
+        return self.seeds or (3 if self.chosen_budget == "cpu" else 5)
+
+    @property
+    def folder(self) -> Path:
+        """Where this budget's tables and figures go."""
+        return self.out / self.chosen_budget
+
+    def datasets_or(self, *usual: str) -> tuple[str, ...]:
+        """Those asked for, else the budget's own, else the experiment's `usual` ones."""
+        own = BUDGETS[self.chosen_budget].get("dataset")
+        return self.datasets or ((own,) if own else usual)
+
+    def methods_or(self, *usual: str, every: Sequence[str] = ()) -> list[str]:
+        """Those asked for, else the `usual` ones. "all" stands for `every`, or else for each method that there is."""
+        return [
+            method for name in self.methods or usual for method in ((every or methods()) if name == "all" else [name])
+        ]
+
+    def recipe(self, method: str, dataset: str, network: str = "wrn28_2", **changes: Any) -> Settings:
+        """`reliamatch.recipe` at this budget, with SETTINGS. `supervised` gives ReliaMatch's control.
+
+        `network` is the paper's. A budget that has a backbone of its own replaces it.
+        """
+        if method == "supervised":
+            return control(self.recipe("reliamatch", dataset, network, **changes))
+        budget, common = self.chosen_budget, dict(self.settings)
+        if "rounds" in common and recipe(method, budget, dataset).rounds == 1:
+            del common["rounds"]  # more rounds would add pseudo-labels to a method that has none, under its name
+        changes = {"backbone": BUDGETS[budget].get("backbone", network)} | common | changes
+        options = {name.partition(".")[2]: changes.pop(name) for name in list(changes) if name.startswith("options.")}
+        return recipe(method, budget, dataset, options=options | changes.pop("options", {}), **changes)
+
+    def with_code(self, settings: Settings) -> Settings:
+        """With the fingerprints of the code that would train it now."""
+        return with_own_code(settings, self.filters if settings.custom_filters else ())
 
     @property
     def budget_notice(self) -> str:
@@ -190,19 +236,3 @@ def _functions(filters: Any) -> list[Any]:
             own = defined[check_name("filter", name, (name for name in defined if callable(defined[name])))]
         found.append(own)
     return found
-
-
-def _refuse_undeclared(cells: Any, known: list[str]) -> None:
-    """papermill only warns of a parameter that the notebook lacks, and would then run the wrong experiment."""
-    declared = known
-    for cell in cells:
-        if cell.startswith("# Parameters\n"):  # the cell that papermill injects
-            for name in _assigned(cell):
-                check_name("parameter", name, declared)
-        elif re.search(r"^BUDGET = ", cell, re.MULTILINE):
-            declared = _assigned(cell)
-
-
-def _assigned(cell: str) -> list[str]:
-    names = (node for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name))
-    return [node.id for node in names if isinstance(node.ctx, ast.Store)]

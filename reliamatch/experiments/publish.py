@@ -1,127 +1,69 @@
-"""The shipped results: adding runs to them, and drawing every table and figure from their records."""
+"""The shipped results: adding runs to them, and executing the notebooks that draw them."""
 
-import re
+import os
 from collections import Counter
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from reliamatch.config import Settings
+import nbformat
+
 from reliamatch.engine.storage import write_atomically
 from reliamatch.errors import ReliaMatchError, check_name
-from reliamatch.experiments import figures, report, tables
-from reliamatch.experiments.formats import Picture, Table, as_csv
-from reliamatch.experiments.merge import NOT_TAKEN, merge_records
-from reliamatch.experiments.parameters import Parameters
-from reliamatch.experiments.results import Results, key
-from reliamatch.experiments.sheet import Sheet
-from reliamatch.experiments.targets import TARGETS, variant
-from reliamatch.recipes import BUDGETS, methods
+from reliamatch.experiments import REDRAW, SHIPPED, cells, notebooks
 
-EVERY_SEED = 2**32
 START, END = "<!-- results:start -->", "<!-- results:end -->"
-# What is drawn for each target, beside its table of errors.
-DRAWINGS: dict[str, list[Callable[[Sheet], Table | Picture]]] = {
-    "table1": [figures.errors_figure],
-    "table2": [figures.errors_figure],
-    "table3": [figures.errors_figure, figures.funnels],
-    "cifar100": [figures.errors_figure, figures.admissions],
-    "figure5": [figures.label_counts],
-    "curves": [figures.curves],
-    "compute": [figures.compute],
-    "ablation": [figures.errors_figure, figures.funnels, tables.funnel, figures.admissions],
-}
 
 
 def publish(out: Path, folder: Path, budget: str | None = None, replace: bool = False) -> Counter[str]:
-    """Copy a user's records and executed notebooks into the shipped results, and redraw."""
+    """Copy a user's records of committed code into the shipped results, and redraw."""
+    from reliamatch.experiments.merge import merge_records
+    from reliamatch.recipes import BUDGETS
+
     _require(folder)
-    if budget:
-        check_name("budget", budget, BUDGETS)
-    counts = merge_records(out, folder, replace, budget)
-    if not counts[NOT_TAKEN]:  # or a notebook would show runs that were not published
-        for notebook in sorted(out.glob(f"{budget or '*'}/*.ipynb")):
-            write_atomically(folder / notebook.relative_to(out), notebook.read_bytes())
-            counts["executed notebooks copied"] += 1
+    budget = budget and check_name("budget", budget, BUDGETS)
+    counts = merge_records(out, folder, replace, budget, committed_only=True)
     counts["files redrawn"] = len(redraw(folder))
     return counts
 
 
 def redraw(folder: Path) -> list[Path]:
-    """Bring the tables, the figures, the report and the README's headline up to date. Returns what changed."""
-    expected = _expected(folder)
-    changed = _leftovers(folder, expected)
-    for path in changed:
-        path.unlink()
-    for path, output in expected.items():
-        content = output.content if isinstance(output, Picture) else output.encode()
-        if not path.exists() or path.read_bytes() != content:
-            write_atomically(path, content)
-            changed.append(path)
-    return changed
+    """Execute each experiment's notebook up to its parameters, all in one kernel. Returns the files that changed.
 
-
-def out_of_date(folder: Path) -> list[Path]:
-    """What disagrees with the records. A figure only has to exist, since its bytes depend on library versions."""
-    expected = _expected(folder)
-    return _leftovers(folder, expected) + [
-        path
-        for path, output in expected.items()
-        if not path.exists() or (isinstance(output, str) and path.read_text(encoding="utf-8") != output)
-    ]
-
-
-def _expected(folder: Path) -> dict[Path, str | Picture]:
+    That saves the tables, the figures and the report. The notebooks keep their outputs, and the README its headline.
+    """
     _require(folder)
-    results = Results.read(folder)
-    sheets = {budget: {sheet.name: sheet for sheet in _sheets(budget, results)} for budget in BUDGETS}
-    files: dict[str, str | Picture] = {}
-    for budget, named in sheets.items():
-        for sheet in (sheet for sheet in named.values() if sheet.measured):
-            for draw in (tables.errors_table, *DRAWINGS[sheet.target.name]):
-                output = draw(sheet)
-                drawn = {f"{output.name}.png": output} if isinstance(output, Picture) else output.files()
-                files |= {f"{budget}/{name}": content for name, content in drawn.items()}
-    notebooks = [path.relative_to(folder).as_posix() for path in sorted(folder.glob("*/*.ipynb"))]
-    files["README.md"] = report.report(sheets, results, [*files, *notebooks], folder / "benchmarks.csv")
-    files["results.csv"] = as_csv(tables.every_run(results))
-    if picture := report.headline_figure(sheets):
-        files[f"{picture.name}.png"] = picture
-    expected = {folder / name: content for name, content in files.items()}
+    paths, readme = list(cells.experiments().values()), folder.resolve().parent / "README.md"
+    before = _contents(folder, readme, *paths)
+    sources = [nbformat.read(path, as_version=4) for path in paths]
+    shown = [cell for notebook in sources for cell in (nbformat.v4.new_code_cell("%reset -f"), *_shown(notebook))]
+    executed, problem = notebooks.run_cells(shown, {}, {REDRAW: str(folder.resolve())})
+    if problem:
+        raise ReliaMatchError(problem)
+    saved = {path.name for _, files in notebooks.saved_outputs(executed) for path in files}
+    for path in folder.glob("*.*"):  # of a result whose records are gone
+        if path.stem in cells.experiments() and path.name not in saved:
+            path.unlink()
 
-    readme = folder.resolve().parent / "README.md"
-    before, _, rest = (readme.read_text(encoding="utf-8") if readme.exists() else "").partition(START)
+    for cell, done in zip(shown, executed, strict=True):
+        if cell.cell_type == "code":
+            cell.outputs = done.outputs
+    for notebook, path in zip(sources, paths, strict=True) if folder.resolve() == SHIPPED else ():
+        notebooks.save(notebook, path, last=len(_shown(notebook)))
+    head, _, rest = before.get(readme, b"").decode().partition(START)
     if END in rest:
-        headline = report.headline(sheets, f"{folder.resolve().name}/")
-        expected[readme] = f"{before}{START}\n\n{headline}\n\n{rest[rest.index(END) :]}"
-    return expected
+        table = (folder / "headline.md").read_text(encoding="utf-8").partition("\n")[2]
+        picture = f"![Test error against images trained]({folder.resolve().name}/headline.png)"
+        write_atomically(readme, f"{head}{START}\n{table}\n{picture}\n\n{rest[rest.index(END) :]}")
+    after = _contents(folder, readme, *paths)
+    return sorted(Path(os.path.relpath(path)) for path in before | after if before.get(path) != after.get(path))
 
 
-def _sheets(budget: str, results: Results) -> Iterator[Sheet]:
-    asked = Parameters(budget=budget, seeds=EVERY_SEED)
-    for target in TARGETS.values():
-        if target.name != "ablation" and (target.name, budget) != ("cifar100", "demo"):
-            yield Sheet.of(target, asked, results)
-    # Any other run that differs from its method's recipe is an ablation. Controls and Table 3 have their places.
-    ablation, placed = TARGETS["ablation"], {key(row.settings) for row in TARGETS["table3"].rows(asked)}
-    for method in sorted({record.settings.method for record in results} & methods().keys() - {"supervised"}):
-        full, *_, supervised = ablation.rows(asked.replace(method=method))
-        same_row = (record.settings.replace(seed=0) for record in results if _same_row(record.settings, full.settings))
-        changed = {key(run): run for run in same_row if run != full.settings and key(run) not in placed}
-        if changed and results.of(full.settings):
-            rows = sorted((variant(settings, full.settings) for settings in changed.values()), key=lambda r: r.label)
-            yield Sheet.of_rows(f"ablation-{method}", ablation, [full, *rows, supervised], asked, results)
+def _shown(notebook: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:
+    ends = (number for number, cell in enumerate(notebook.cells) if "parameters" in cell.metadata.get("tags", ()))
+    return notebook.cells[: next(ends, None)]
 
 
-def _same_row(settings: Settings, full: Settings) -> bool:
-    names = {"method", "budget", "dataset", "labels", "backbone"}
-    return settings.model_dump(include=names) == full.model_dump(include=names)
-
-
-def _leftovers(folder: Path, expected: dict[Path, str | Picture]) -> list[Path]:
-    """Tables and figures whose records are gone or stale."""
-    ours = re.compile(rf"({'|'.join([*TARGETS, report.HEADLINE])})(-[\w-]+)?\.(csv|md|tex|png)")
-    found = [path for place in ("", *BUDGETS) for path in sorted((folder / place).glob("*.*"))]
-    return [path for path in found if ours.fullmatch(path.name) and path not in expected]
+def _contents(folder: Path, *others: Path) -> dict[Path, bytes]:
+    return {path: path.read_bytes() for path in (*folder.iterdir(), *others) if path.is_file()}
 
 
 def _require(folder: Path) -> None:

@@ -19,7 +19,7 @@ from reliamatch.experiments.cost import Costs, duration
 from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.results import Results, changes_from_recipe, key, shipped, spell
 from reliamatch.experiments.status import StatusLine
-from reliamatch.experiments.worker import Bench, Outcome, Worker, runtime_for
+from reliamatch.experiments.worker import Ending, Station, Worker, runtime_for
 
 RETRY_SECONDS = 1.0
 
@@ -72,12 +72,12 @@ class Queue:
         own_code = any(settings.custom_filters or settings.custom_method for settings in missing)
         with _Schedule(missing, deadline, self.failures) as schedule:
             if in_process or own_code or (len(devices) == 1 and not devices[0].startswith("cuda")):
-                _train_here(schedule, Bench(asked, devices[0], deadline, shared=False))
+                _train_here(schedule, Station(asked, devices[0], deadline, shared=False))
             else:
                 plain = asked.replace(filters=())
-                benches = [Bench(plain, device, deadline, shared=devices.count(device) > 1) for device in devices]
+                stations = [Station(plain, device, deadline, shared=devices.count(device) > 1) for device in devices]
                 threads = max(1, torch.get_num_threads() // len(devices))
-                _train_in_workers(schedule, [Worker(bench, threads) for bench in benches])
+                _train_in_workers(schedule, [Worker(station, threads) for station in stations])
         if schedule.waiting:
             print(f"The time limit came with {len(schedule.waiting)} runs left. The same command resumes them.")
 
@@ -132,24 +132,24 @@ class _Schedule:
         self.images[key(settings)] = progress.images
         self._show(where)
 
-    def finish(self, settings: Settings, outcome: Outcome) -> None:
+    def finish(self, settings: Settings, ending: Ending) -> None:
         self.taken.remove(key(settings))
-        if outcome.state == "busy":
+        if ending.state == "busy":
             self.not_before[key(settings)] = time.time() + RETRY_SECONDS
             if not self.taken:
                 self._show("waiting for another command")
-        elif outcome.state != "paused":
+        elif ending.state != "paused":
             ended = [settings]
             idle = [other for other in self.waiting if key(other) not in self.taken]
-            if outcome.state == "no data":
+            if ending.state == "no data":
                 ended = [other for other in idle if other.dataset == settings.dataset]
-            elif outcome.state == "cannot write":  # whatever the others trained would be lost too
+            elif ending.state == "cannot write":  # whatever the others trained would be lost too
                 ended = idle
             self.waiting = [other for other in self.waiting if other not in ended]
-            if outcome.state != "done":
-                self.failures += [outcome.message] * len(ended)
-            verb = "done" if outcome.state == "done" else "FAILED"
-            self.status.say(f"{verb} {name(settings)}: {outcome.message}")
+            if ending.state != "done":
+                self.failures += [ending.message] * len(ended)
+            verb = "done" if ending.state == "done" else "FAILED"
+            self.status.say(f"{verb} {name(settings)}: {ending.message}")
 
     def _show(self, text: str) -> None:
         if self.status.due:
@@ -157,10 +157,10 @@ class _Schedule:
             self.status.show(self.trained, self.trained + left, text)
 
 
-def _train_here(schedule: _Schedule, bench: Bench) -> None:
+def _train_here(schedule: _Schedule, station: Station) -> None:
     while schedule.open:
         if settings := schedule.take():
-            schedule.finish(settings, bench.attempt(settings, partial(schedule.advance, settings)))
+            schedule.finish(settings, station.attempt(settings, partial(schedule.advance, settings)))
         else:
             time.sleep(RETRY_SECONDS / 4)
 
@@ -175,7 +175,7 @@ def _train_in_workers(schedule: _Schedule, workers: list[Worker]) -> None:
             ready = wait([worker.connection for worker, _ in busy], timeout=RETRY_SECONDS / 4)
             for worker, settings in busy:
                 if worker.connection in ready:
-                    if isinstance(news := worker.receive(), Outcome):
+                    if isinstance(news := worker.receive(), Ending):
                         worker.settings = None
                         schedule.finish(settings, news)
                     else:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from reliamatch.config import Settings
-from reliamatch.engine.storage import check_format, format_stamp, write_atomically
-from reliamatch.errors import ReliaMatchError
+from reliamatch.config import ALGORITHM_VERSION, Settings
+from reliamatch.engine.storage import check_format, format_stamp, set_aside, write_atomically
+from reliamatch.errors import DamagedFile, ReliaMatchError
 
 FORMAT = "reliamatch-record", 1
 
@@ -53,6 +53,10 @@ class Environment(BaseModel):
     versions: dict[str, str]
     commit: str  # ends in "+" if the package's source had uncommitted changes
 
+    @property
+    def hardware(self) -> str:
+        return f"a CPU ({self.processor})" if self.device == "cpu" else self.device
+
 
 class Record(BaseModel):
     format: str = format_stamp(*FORMAT)
@@ -75,6 +79,18 @@ class Record(BaseModel):
     rounds: list[RoundRecord]
     curve: list[CurvePoint]
 
+    @property
+    def is_current(self) -> bool:
+        """Whether its settings still train this way. A run in which nobody survived used to stop short."""
+        return self.algorithm == ALGORITHM_VERSION and not (self.rounds and self.rounds[-1].stages)
+
+    @property
+    def is_of_committed_code(self) -> bool:
+        """Whether anyone can repeat it from its commit."""
+        commit, settings = self.environment.commit, self.settings
+        own_code = settings.edited_code or settings.custom_method or settings.custom_filters
+        return not (own_code or commit.endswith("+") or commit == "unknown")
+
     def save(self, out: Path) -> Path:
         path = record_path(out, self.settings, self.id)
         # One line for each field keeps a record short, and its head readable.
@@ -95,12 +111,24 @@ def record_path(out: Path, settings: Settings, run_id: str) -> Path:
 def read_record(path: Path) -> Record:
     try:
         content = json.loads(path.read_bytes())
-        check_format(path, content.get("format") if isinstance(content, dict) else None, *FORMAT)
+        if not isinstance(content, dict) or "format" not in content:
+            raise ValueError("it names no format")
+        check_format(path, content["format"], *FORMAT)
         return Record.model_validate(content)
     except (OSError, ValueError) as error:
-        raise ReliaMatchError(f"{path} is not a readable run record: {str(error).splitlines()[0]}") from error
+        kind = DamagedFile if isinstance(error, ValueError) else ReliaMatchError
+        raise kind(f"{path} is not a readable run record: {str(error).splitlines()[0]}") from error
+
+
+def intact_record(path: Path) -> Record | None:
+    """None if the file is absent or damaged. A damaged one is set aside, so that its run counts as missing."""
+    try:
+        return read_record(path) if path.exists() else None
+    except DamagedFile:
+        set_aside(path)
+        return None
 
 
 def read_records(out: str | Path) -> list[Record]:
-    """Every record under a results folder."""
-    return [read_record(path) for path in sorted(Path(out).glob("*/records/*.json"))]
+    """Every record under a results folder. Hidden files, such as macOS's `._` ones, are not records."""
+    return list(filter(None, map(intact_record, sorted(Path(out).glob("*/records/[!.]*.json")))))

@@ -1,17 +1,15 @@
 """Finished runs, found by their settings. Stale runs and tuning runs are never found."""
 
+import os
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-import reliamatch
-from reliamatch.config import ALGORITHM_VERSION, Settings
+from reliamatch.config import Settings
+from reliamatch.experiments import REDRAW, SHIPPED
 from reliamatch.experiments.records import Record, read_records
 from reliamatch.recipes import methods, recipe
-
-CHECKOUT = Path(reliamatch.__file__).resolve().parents[1]
-SHIPPED = CHECKOUT / "paper_results"
 
 
 def key(settings: Settings) -> str:
@@ -57,7 +55,7 @@ class Results:
     def __init__(self, records: Iterable[Record]) -> None:
         self._by_seed: dict[str, dict[int, Record]] = {}
         for record in records:
-            if record.algorithm == ALGORITHM_VERSION and record.test_error is not None:
+            if record.is_current and record.test_error is not None:
                 self._by_seed.setdefault(_any_seed(record.settings), {}).setdefault(record.settings.seed, record)
 
     @classmethod
@@ -82,4 +80,4 @@ def _any_seed(settings: Settings) -> str:
 @cache
 def shipped() -> Results:
     """The records that come with a checkout. An installed copy has none."""
-    return Results.read(SHIPPED)
+    return Results.read(Path(os.environ.get(REDRAW, SHIPPED)))

@@ -20,7 +20,7 @@ from reliamatch.experiments.records import (
     Record,
     RoundRecord,
     Stage,
-    read_record,
+    intact_record,
     record_path,
     run_name,
 )
@@ -52,7 +52,7 @@ def run(
     run_id = settings.run_id(benchmark.fingerprint)
     path, folder = record_path(out, settings, run_id), out / settings.budget
     with locked(folder / "checkpoints" / f"{run_id}.lock"):  # a second process waits here, then finds the record
-        if path.exists() and ((found := read_record(path)).test_error is not None or not test):
+        if (found := intact_record(path)) and found.is_current and (found.test_error is not None or not test):
             return found
         visible = benchmark.data
         if settings.method == AllLabels.id:  # the one method that is given every label, to show the floor

@@ -17,24 +17,23 @@ from reliamatch import augment, filters
 from reliamatch.config import Settings, View
 from reliamatch.data.benchmarks import Benchmark
 from reliamatch.engine.history import History
-from reliamatch.experiments import style
-from reliamatch.experiments.formats import Picture
+from reliamatch.experiments.output import DPI, Shown, show
 from reliamatch.experiments.run import stages
 from reliamatch.filters import Evidence, Selection
 
 GALLERY_WIDTH = 12
 MAPPED_IMAGES = 1200
+BLUE, SKY, VERMILION, BLACK = "#0072B2", "#56B4E9", "#D55E00", "#000000"  # colour-blind readers can tell them apart
 
 
-class Source:
+class Listing:
     """Shows functions as the package has them, so that the walkthrough cannot drift from the code."""
 
     def __init__(self, *functions: Any) -> None:
         self.text = "\n\n".join(textwrap.dedent(inspect.getsource(function)) for function in functions)
 
     def _repr_markdown_(self) -> str:
-        """In a narrow window the code scrolls sideways, as a cell does. Left alone, it would break inside words."""
-        return f'<div style="overflow-x: auto"><div style="width: 80em">\n\n```python\n{self.text}```\n\n</div></div>'
+        return f"```python\n{self.text}```"
 
     def __repr__(self) -> str:
         return self.text
@@ -48,7 +47,7 @@ class Gallery:
 
     def _repr_jpeg_(self) -> bytes:
         drawn = io.BytesIO()
-        self.figure.savefig(drawn, format="jpeg", dpi=style.DPI, pil_kwargs={"quality": 88})
+        self.figure.savefig(drawn, format="jpeg", dpi=DPI, pil_kwargs={"quality": 88})
         return drawn.getvalue()
 
 
@@ -68,11 +67,11 @@ class Illustrator:
             torch.default_generator.manual_seed(0)
             return _gallery({kind: (augment.view(images, kind, self.settings), []) for kind in get_args(View)})
 
-    def curve(self, history: History) -> Picture:
-        figure, axes = style.panels(2, size=(4.6, 2.9))
+    def curve(self, history: History) -> Shown:
+        figure, axes = _axes(2, size=(4.6, 2.9))
         for _, points in pd.DataFrame(history.curve).groupby("round"):
             for axis, column in zip(axes, ("loss", "validation_error"), strict=True):
-                axis.plot(points["images"] / 1000, points[column], marker="o", markersize=3, color=style.BLUE)
+                axis.plot(points["images"] / 1000, points[column], marker="o", markersize=3, color=BLUE)
         for axis, label in zip(axes, ("Training loss", "Validation error (%)"), strict=True):
             axis.set(
                 xlabel="Images trained (thousands), one line a round",
@@ -80,41 +79,41 @@ class Illustrator:
                 xlim=0,
                 ylim=(0, 1.05 * axis.get_ylim()[1]),
             )
-        return Picture("curve", figure)
+        return show(figure)
 
-    def anchors(self, evidence: Evidence, anchors: Tensor) -> Picture:
+    def anchors(self, evidence: Evidence, anchors: Tensor) -> Shown:
         """A t-SNE map of feature directions. It keeps neighbours together, and distorts long distances."""
         ids, features = evidence.ids[:MAPPED_IMAGES], evidence.features[:MAPPED_IMAGES]
         places = TSNE(random_state=0, max_iter=400).fit_transform(F.normalize(torch.cat([features, anchors])).numpy())
         pool, centres = places[: len(ids)], places[len(ids) :]
         wrong = (filters.nearest_anchor(features, anchors)[1] != self.benchmark.true_labels[ids]).numpy()
-        figure, (axis,) = style.panels(size=(7.5, 5.2))
-        axis.scatter(*pool[~wrong].T, s=9, color=style.SKY, linewidths=0, label="nearest anchor is right")
-        axis.scatter(*pool[wrong].T, s=14, marker="x", color=style.VERMILION, linewidths=0.8, label="it is wrong")
-        axis.scatter(*centres.T, s=170, marker="*", color=style.BLACK, edgecolors="white", label="anchor")
+        figure, (axis,) = _axes(size=(7.5, 5.2))
+        axis.scatter(*pool[~wrong].T, s=9, color=SKY, linewidths=0, label="nearest anchor is right")
+        axis.scatter(*pool[wrong].T, s=14, marker="x", color=VERMILION, linewidths=0.8, label="it is wrong")
+        axis.scatter(*centres.T, s=170, marker="*", color=BLACK, edgecolors="white", label="anchor")
         for name, place in zip(self.benchmark.data.classes, centres, strict=True):
             box = {"facecolor": "white", "alpha": 0.8, "pad": 1}
             axis.annotate(name, place, xytext=(7, 6), textcoords="offset points", weight="bold", bbox=box)
         axis.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
         figure.legend(loc="outside upper center", ncols=3)
-        return Picture("anchors", figure)
+        return show(figure)
 
-    def histogram(self, selection: Selection, stage: str, values: Tensor, label: str) -> Picture:
+    def histogram(self, selection: Selection, stage: str, values: Tensor, label: str) -> Shown:
         """The images that reached the filter `stage`, with its threshold."""
         reached, right = _reached(selection, stage), selection.labels == self.benchmark.true_labels[selection.ids]
-        figure, (axis,) = style.panels(size=(7.5, 3.1))
+        figure, (axis,) = _axes(size=(7.5, 3.1))
         axis.hist(
             [values[reached & right].numpy(), values[reached & ~right].numpy()],
             bins=50,
             stacked=True,
-            color=[style.SKY, style.VERMILION],
+            color=[SKY, VERMILION],
             label=["pseudo-label is right", "it is wrong"],
         )
         threshold = selection.thresholds[stage]
-        axis.axvline(threshold, color=style.BLACK, linestyle="--", label=f"threshold {threshold:.3f}")
+        axis.axvline(threshold, color=BLACK, linestyle="--", label=f"threshold {threshold:.3f}")
         axis.set(xlabel=label, ylabel="Pool images")
         figure.legend(loc="outside upper center", ncols=3)
-        return Picture(stage, figure)
+        return show(figure)
 
     def gallery(self, selection: Selection, stage: str) -> Gallery:
         """The first images that a filter kept and rejected. A wrong pseudo-label has the true class below it."""
@@ -146,6 +145,11 @@ class Illustrator:
         return pd.DataFrame(rows).set_index("round").round(1).convert_dtypes().astype(object).fillna("none: last round")
 
 
+def _axes(columns: int = 1, rows: int = 1, *, size: tuple[float, float]) -> tuple[Figure, Any]:
+    figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False).ravel()
+
+
 def _reached(selection: Selection, stage: str) -> Tensor:
     names = list(selection.kept)
     return selection.kept[names[names.index(stage) - 1]]
@@ -153,7 +157,7 @@ def _reached(selection: Selection, stage: str) -> Tensor:
 
 def _gallery(rows: dict[str, tuple[Tensor, list[str]]]) -> Gallery:
     captioned = any(captions for _, captions in rows.values())
-    figure, axes = style.panels(GALLERY_WIDTH, len(rows), size=(0.8, 1.1 if captioned else 0.78))
+    figure, axes = _axes(GALLERY_WIDTH, len(rows), size=(0.8, 1.1 if captioned else 0.78))
     for axis in axes:
         axis.set(xticks=[], yticks=[], frame_on=False, xlim=(0, 1), ylim=(0, 1), aspect=1)
     for line, (title, (images, captions)) in zip(axes.reshape(len(rows), -1), rows.items(), strict=True):
@@ -161,5 +165,5 @@ def _gallery(rows: dict[str, tuple[Tensor, list[str]]]) -> Gallery:
         for axis, image in zip(line, images, strict=False):
             axis.imshow(image.permute(1, 2, 0).expand(-1, -1, 3), extent=(0, 1, 0, 1), interpolation="nearest")
         for axis, caption in zip(line, captions, strict=False):
-            axis.set_xlabel(caption, fontsize=7.5, color=style.VERMILION if "\n" in caption else style.BLACK)
+            axis.set_xlabel(caption, fontsize=7.5, color=VERMILION if "\n" in caption else BLACK)
     return Gallery(figure)

@@ -24,13 +24,13 @@ from reliamatch.experiments.results import key
 from reliamatch.experiments.run import benchmark_for, run
 
 
-class Outcome(NamedTuple):
+class Ending(NamedTuple):
     state: Literal["done", "busy", "paused", "no data", "cannot write", "failed", "crashed"]
     message: str
 
 
 @dataclass(frozen=True)
-class Bench:
+class Station:
     """Where a worker trains, and until when."""
 
     asked: Parameters
@@ -38,25 +38,29 @@ class Bench:
     deadline: float  # on the wall clock, which processes share
     shared: bool
 
-    def attempt(self, settings: Settings, on_progress: Callable[[Progress], None]) -> Outcome:
+    def attempt(self, settings: Settings, on_progress: Callable[[Progress], None]) -> Ending:
         try:
             return self._train(settings, on_progress)
         except Timeout:
-            return Outcome("busy", "another worker has this run, or the first round that it shares")
+            return Ending("busy", "another worker has this run, or the first round that it shares")
         except TimeLimit as pause:
-            return Outcome("paused", str(pause))
+            return Ending("paused", str(pause))
         except DataUnavailable as error:
-            return Outcome("no data", str(error))
+            return Ending("no data", str(error))
         except WriteFailed as error:
-            return Outcome("cannot write", f"{error} Once that is mended, the same command resumes.")
+            return Ending("cannot write", f"{error} Once that is mended, the same command resumes.")
         except ReliaMatchError as error:
-            return Outcome("failed", str(error))
+            return Ending("failed", str(error))
         except Exception as error:  # one run's failure never stops the others
             traceback.print_exc()
-            return Outcome("crashed", f"{type(error).__name__}: {error}".splitlines()[0])
+            return Ending("crashed", f"{type(error).__name__}: {error}".splitlines()[0])
 
-    def _train(self, settings: Settings, on_progress: Callable[[Progress], None]) -> Outcome:
+    def _train(self, settings: Settings, on_progress: Callable[[Progress], None]) -> Ending:
         asked, folder = self.asked, self.asked.out / settings.budget / "checkpoints"
+        if asked.with_code(settings) != settings:
+            raise ReliaMatchError(
+                "The code was edited after this run was planned. Start the command or the kernel again."
+            )
         with locked(folder / f"{key(settings)}.claim.lock", wait=False), ExitStack() as first_round_claim:
             family = key(settings.without_filters())
             first_round_claim.enter_context(locked(folder / f"{family}.first-round.lock", wait=False))
@@ -80,7 +84,7 @@ class Bench:
                 on_progress=report,
                 shared_device=self.shared,
             )
-        return Outcome("done", f"{record.test_error:.2f}% test error, {record.seconds:.0f} s")
+        return Ending("done", f"{record.test_error:.2f}% test error, {record.seconds:.0f} s")
 
 
 def runtime_for(device: str, asked: Parameters) -> Runtime:
@@ -90,8 +94,8 @@ def runtime_for(device: str, asked: Parameters) -> Runtime:
 class Worker:
     """A process that trains the runs it is sent. After a crash, a fresh one takes its place."""
 
-    def __init__(self, bench: Bench, threads: int) -> None:
-        self.bench, self.threads = bench, threads
+    def __init__(self, station: Station, threads: int) -> None:
+        self.station, self.threads = station, threads
         self.settings: Settings | None = None  # the run in hand
         self.process: multiprocessing.process.BaseProcess | None = None
 
@@ -99,19 +103,19 @@ class Worker:
         if self.process is None:
             context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
             self.connection, theirs = context.Pipe()
-            self.process = context.Process(target=_serve, args=(theirs, self.bench, self.threads))
+            self.process = context.Process(target=_serve, args=(theirs, self.station, self.threads))
             self.process.start()
             theirs.close()
         self.settings = settings
         with suppress(OSError):  # it has died, which `receive` will report
             self.connection.send(settings.model_dump())
 
-    def receive(self) -> Progress | Outcome:
+    def receive(self) -> Progress | Ending:
         try:
             news = self.connection.recv()
         except (EOFError, OSError):
-            return Outcome("crashed", f"its process ended with status {self.stop()}, perhaps for lack of memory")
-        if isinstance(news, Outcome) and news.state == "crashed":
+            return Ending("crashed", f"its process ended with status {self.stop()}, perhaps for lack of memory")
+        if isinstance(news, Ending) and news.state == "crashed":
             self.stop()  # its CUDA context may be unusable
         return news
 
@@ -135,10 +139,10 @@ class Worker:
         return process.exitcode
 
 
-def _serve(connection: Connection, bench: Bench, threads: int) -> None:
+def _serve(connection: Connection, station: Station, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the queue sends one SIGTERM, and two would lose the step
     torch.set_num_threads(threads)
     with suppress(EOFError, OSError):  # the queue is gone
         while values := connection.recv():
-            connection.send(bench.attempt(Settings(**values), connection.send))
+            connection.send(station.attempt(Settings(**values), connection.send))
             gc.collect()  # free the run's CUDA graph now, and not while the next one is being recorded
