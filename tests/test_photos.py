@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pandas as pd
 import papermill
 import pytest
@@ -15,9 +17,10 @@ import torch
 from photo_files import album, picture, save_backbone
 from PIL import Image
 
-from reliamatch import ReliaMatchError, cli, load_model, photos
+from reliamatch import ReliaMatchError, Runtime, cli, load_model, photos
 from reliamatch.experiments import notebooks
 from reliamatch.photos import finetuning, heads, scanning
+from reliamatch.photos.cache import CACHE_FILE
 from reliamatch.photos.network import Head, feature_identity, get_head, open_pretrained, save_for_timm, set_head
 
 CLASSES = {"=1+1": "red", "<b>": "green", "NA": "blue"}
@@ -69,7 +72,7 @@ def small(tmp_path):
 def embedded(monkeypatch):
     """The names of the files that were decoded for embedding."""
     names, read = [], scanning.read_picture
-    monkeypatch.setattr(scanning, "read_picture", lambda path, side: names.append(path.name) or read(path, side))
+    monkeypatch.setattr(scanning, "read_picture", lambda path, **how: names.append(path.name) or read(path, **how))
     return names
 
 
@@ -153,10 +156,102 @@ def test_an_interrupted_extraction_resumes(small, tmp_path, fit, embedded, monke
     assert len(embedded) == 4
 
 
-def test_a_damaged_cache_is_named(small, tmp_path):
-    (tmp_path / scanning.CACHE_FILE).write_text("not a database, whatever its name says")
-    with pytest.raises(ReliaMatchError, match="Delete it, or pass --cache"):
-        photos.check(small, cache=tmp_path)
+@pytest.mark.parametrize("kept", [0, 4096, 9000])
+def test_a_damaged_cache_is_set_aside(small, tmp_path, kept):
+    photos.check(small, cache=tmp_path)
+    damaged = (tmp_path / CACHE_FILE).read_bytes()[:kept].ljust(5000, b"?")
+    (tmp_path / CACHE_FILE).write_bytes(damaged)
+    with pytest.warns(UserWarning, match="set aside as features-v1.sqlite.damaged-1"):
+        assert photos.check(small, cache=tmp_path).counts == {"cat": 2, "dog": 2}
+    assert (tmp_path / f"{CACHE_FILE}.damaged-1").read_bytes() == damaged
+
+
+def test_fit_mends_a_damaged_model(small, tmp_path, fit):
+    out = fit(small, tmp_path / "result").folder
+    (out / "model/model.safetensors").write_text("cut")
+    with pytest.raises(ReliaMatchError, match=r"model\.safetensors is missing or has changed"):
+        photos.predict(out, small)
+    with pytest.warns(UserWarning, match="set aside"):
+        fit(small, out)
+    assert (out / "model/model.safetensors.damaged-1").read_text() == "cut"
+    assert list(photos.predict(out, small / "dog/0.png")[["path", "label"]].iloc[0]) == ["0.png", "dog"]
+
+
+def test_corrected_predictions_are_kept_and_only_the_corrections_count(small, tmp_path, fit):
+    out = fit(small, tmp_path / "result").folder
+    photos.predict(out, small, out=tmp_path / "new.csv")
+    for path in out / "predictions.csv", tmp_path / "new.csv":
+        path.write_text(edited := path.read_text().replace("red-0.png,cat", "red-0.png,fox"))
+        with pytest.raises(ReliaMatchError, match="has been edited"):
+            photos.predict(out, small, out=path)
+        found = photos.check(small, path)
+        assert (found.counts, found.unlabeled, path.read_text()) == ({"cat": 2, "dog": 2, "fox": 1}, 3, edited)
+
+
+def test_splits_are_scored_and_never_trained_on(tmp_path, fit):
+    root = album(tmp_path / "photos", {"train/cat": "red", "train/dog": "blue"})
+    for seed, (folder, colour) in enumerate(
+        [("val/cat", "red"), ("val/cat", "blue"), ("val/dog", "blue"), ("test/dog", "blue")]
+    ):
+        picture(root / folder / f"{seed}.png", colour, 50 + seed)
+    shutil.copy(root / "val/cat/0.png", root / "copy.png")
+    result = fit(root, tmp_path / "result")
+    assert "test split: 100.0% (1 of 1). Accuracy on the val split: 66.7% (2 of 3)." in str(result)
+    rows = result.predictions.set_index("path")[["label", "status", "note"]]
+    assert list(rows.loc["val/cat/1.png"]) == ["cat", "given", "held out, looks like dog"]
+    alone = fit(root / "train", tmp_path / "alone")
+    assert (alone.folder / "model/model.safetensors").read_bytes() == (
+        result.folder / "model/model.safetensors"
+    ).read_bytes()
+
+
+def test_predict_reads_deep_pictures_by_the_scale_of_training(tmp_path, fit):
+    for seed in range(8):
+        path = tmp_path / "photos" / ["cold", "warm", "unlabeled", "unlabeled"][seed % 4] / f"{seed}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        levels = 51_000 + 600 * (seed % 2) + np.random.default_rng(seed).integers(0, 200, (16, 16))
+        Image.fromarray(levels.astype(np.uint16)).save(path)
+    result = fit(tmp_path / "photos", tmp_path / "result")
+    pool = result.predictions.query("status != 'given'")
+    assert list(pool["label"]) == ["cold", "warm", "cold", "warm"]
+    for row in pool.itertuples():
+        alone = photos.predict(result.folder, tmp_path / "photos" / row.path, cache=tmp_path / "empty")
+        assert alone["confidence"][0] == pytest.approx(row.confidence, abs=0.01)
+
+
+@pytest.fixture
+def full_precision(monkeypatch):
+    monkeypatch.setattr(Runtime, "detect", lambda device=None: Runtime(torch.device("cpu")))
+
+
+@pytest.mark.parametrize("size", [(150, 100), (900, 500)])
+def test_the_manuals_timm_example_gives_what_predict_gives(small, tmp_path, fit, monkeypatch, full_precision, size):
+    monkeypatch.chdir(fit(small, tmp_path / "#1" / "RESULT").folder.parent)
+    grain, exif = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8), Image.Exif()
+    exif[274] = 6  # turned by a quarter
+    Image.fromarray(grain).save("photo.jpg", exif=exif)
+    manual = (Path(__file__).parents[1] / "docs" / "own-images.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(import timm.*?)```", manual, re.S)[1], names := {})
+    confidence = photos.predict("RESULT", "photo.jpg")["confidence"][0]
+    assert names["logits"].softmax(dim=1).max().item() == pytest.approx(confidence, abs=1e-5)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_version_1_result_and_cache_predict_as_they_did(tmp_path, embedded, full_precision, cached):
+    stored = shutil.copytree(Path(__file__).parent / "stored" / "photos-1", tmp_path / "stored")
+    now = photos.predict(stored / "result", stored / "photos", cache=stored / "cache" if cached else tmp_path)
+    then = pd.read_csv(stored / "predicted.csv")
+    assert list(now["label"]) == list(then["label"])
+    assert list(now["confidence"]) == pytest.approx(list(then["confidence"]), abs=2e-4)
+    assert len(embedded) == (0 if cached else 6)
+
+
+def test_a_new_fit_keeps_version_1_features_of_unchanged_pixels(tmp_path, monkeypatch, full_precision):
+    stored = shutil.copytree(Path(__file__).parent / "stored" / "photos-1", tmp_path / "stored")
+    sizes, as_batch = [], scanning.as_batch
+    monkeypatch.setattr(scanning, "as_batch", lambda pictures: sizes.append(len(pictures)) or as_batch(pictures))
+    photos.fit(stored / "photos", out=stored / "result", backbone=stored / "result/model", cache=stored / "cache")
+    assert sizes == [2]  # the JPEG file and the deep one
 
 
 def test_nothing_but_our_own_unchanged_files_is_replaced(small, tmp_path, fit):
@@ -199,7 +294,7 @@ def test_a_fit_clears_what_a_killed_one_left(small, tmp_path, fit):
 
 
 def test_a_later_format_is_refused(result, tmp_path):
-    (tmp_path / "reliamatch.json").write_text(json.dumps({"format": "reliamatch-result/2"}))
+    (tmp_path / "reliamatch.json").write_text(json.dumps({"format": "reliamatch-result/3"}))
     with pytest.raises(ReliaMatchError, match="upgrade reliamatch"):
         photos.predict(tmp_path, result.inventory.root)
 
@@ -276,6 +371,7 @@ def test_the_three_commands(small, tmp_path, backbone, command):
     ("words", "message"),
     [
         ("check missing", "missing is not a folder"),
+        ("check photos --exclude *.png", "leaves no image"),
         ("check photos --labels missing.csv", "Could not read missing.csv"),
         ("check photos --label-column a", "need a table"),
         ("fit photos/cat --out r", "two classes"),

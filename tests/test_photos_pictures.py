@@ -1,15 +1,18 @@
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from photo_files import picture
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
 from reliamatch.photos import pictures
-from reliamatch.photos.pictures import Unreadable, read_ahead, read_picture
+from reliamatch.photos.pictures import Reading, Unreadable, read_ahead, read_picture
+from reliamatch.photos.scanning import scan
 
 SIDE = 32
 
@@ -130,3 +133,73 @@ def test_reading_stays_a_bounded_distance_ahead():
     stream = read_ahead(abs, (taken.append(number) or number for number in range(1000)), ahead=8)
     assert (next(stream), len(taken)) == (0, 9)
     assert list(stream) == list(range(1, 1000))
+
+
+@pytest.mark.parametrize("suffix", ["jp2", "ppm", "qoi", "dds", "sgi", "pcx", "dib", "tga"])
+def test_other_still_formats(tmp_path, quadrants, suffix):
+    quadrants.save(tmp_path / f"a.{suffix}")
+    assert f".{suffix}" in pictures.SUFFIXES
+    assert_shows(tmp_path / f"a.{suffix}", quadrants)
+
+
+RAMP = np.linspace(0, 1, SIDE * SIDE).reshape(SIDE, SIDE)
+
+
+def as_scanned(folder, frames, suffix="png", **options):
+    """Write deep frames, and read them by the scale that the folder gets."""
+    names = [f"{number}.{suffix}" for number in range(len(frames))]
+    for name, frame in zip(names, frames, strict=True):
+        if suffix == "png":
+            (folder / name).write_bytes(imagecodecs.png_encode(frame))
+        else:
+            tifffile.imwrite(folder / name, frame, **options)
+    found = scan(folder, names, None, folder / "cache")
+    assert not found.unreadable
+    return [np.asarray(read_picture(folder / name, SIDE, reading=found.reading)).astype(int) for name in names]
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+@pytest.mark.parametrize("colour", [False, True])
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_every_depth_gives_the_8_bit_picture(tmp_path, bits, colour, suffix):
+    scene = np.dstack([RAMP, RAMP.T, 1 - RAMP]) if colour else RAMP
+    frames = [(share * scene * (2**bits - 1)).round().astype(np.uint16) for share in (1, 0.05)]
+    for seen, share in zip(as_scanned(tmp_path, frames, suffix, compression="lzw"), (1, 0.05), strict=True):
+        assert np.abs(seen - 255 * share * np.atleast_3d(scene)).max() < 1
+
+
+@given(low=st.integers(1, 60_000), width=st.integers(300, 5000), kind=st.sampled_from(["uint16", "int32", "float64"]))
+def test_a_narrow_band_keeps_its_contrast_whatever_a_hot_pixel_does(tmp_path_factory, low, width, kind):
+    frame = (low + width * RAMP).astype(kind)
+    hot, blank = frame.copy(), np.zeros_like(frame)
+    hot[0, 0] = 65_500
+    plain, spotted, _ = as_scanned(tmp_path_factory.mktemp("deep"), [frame, hot, blank], "tif")
+    assert np.ptp(plain) > 120 and (plain[1:] == spotted[1:]).all()
+
+
+def test_a_picture_outside_the_models_scale_is_not_judged_blank(tmp_path):
+    as_scanned(tmp_path, [(100 + 100 * RAMP).astype(np.uint16)])
+    with pytest.raises(Unreadable, match="outside the scale of 5000 to 6000"):
+        read_picture(tmp_path / "0.png", SIDE, reading=Reading({"integer": (5000, 6000)}))
+
+
+@pytest.mark.parametrize("planar", ["contig", "separate"])
+@pytest.mark.parametrize("kind", ["uint8", "uint16"])
+def test_three_bands_are_colours_and_more_are_named(tmp_path, planar, kind):
+    def bands(count):
+        stack = (255 * np.dstack([RAMP, RAMP.T, 1 - RAMP, RAMP, RAMP][:count])).astype(kind)
+        return stack if planar == "contig" else stack.transpose(2, 0, 1)
+
+    (seen,) = as_scanned(tmp_path, [bands(3)], "tif", photometric="minisblack", planarconfig=planar)
+    assert np.abs(seen - 255 * np.dstack([RAMP, RAMP.T, 1 - RAMP])).max() <= 1
+    tifffile.imwrite(tmp_path / "five.tif", bands(5), photometric="minisblack", planarconfig=planar)
+    with pytest.raises(Unreadable, match="5 bands"):
+        read(tmp_path / "five.tif")
+
+
+def test_deep_colour_is_upright_and_on_white(tmp_path):
+    frame = (4095 * np.dstack([RAMP] * 3 + [RAMP * 0])).astype(np.uint16)
+    frame[: SIDE // 2, :, 3] = 65535
+    upside_down = [(ExifTags.Base.Orientation, "H", 1, 3)]
+    (seen,) = as_scanned(tmp_path, [frame], "tif", extrasamples=["unassalpha"], extratags=upside_down)
+    assert (seen[: SIDE // 2] == 255).all() and np.abs(seen[-1, ::-1, 0] - 255 * RAMP[0]).max() < 1

@@ -11,10 +11,22 @@ from reliamatch import photos as api
 Photos = Annotated[Path, Argument(metavar="PHOTOS", help="A folder of images. It is only read.")]
 Labels = Annotated[
     Path | None,
-    Option(metavar="TABLE", help="A CSV or Excel table of file and label. Without it, subfolders are the classes."),
+    Option(metavar="TABLE", help="Files and their labels: CSV, Excel, JSON, or a corrected predictions.csv."),
 ]
 FileColumn = Annotated[str | None, Option(help="The table's column of file names, if it is not found.")]
 LabelColumn = Annotated[str | None, Option(help="The table's column of labels, if it is not found.")]
+Unlabeled = Annotated[str | None, Option(metavar="TEXT", help="What the table has for no label, such as NA.")]
+FolderLabels = Annotated[
+    bool | None,
+    Option(
+        "--folder-labels/--no-folder-labels",
+        help="Whether subfolders are classes beside a table. Default: if the table has their names.",
+    ),
+]
+Exclude = Annotated[
+    list[str] | None,
+    Option(metavar="PATTERN", help="Leave out such files or folders, as in '*_mask.png'. May be repeated."),
+]
 Cache = Annotated[Path | None, Option(help="Where features are kept. Default: RELIAMATCH_CACHE, or your cache folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: the fastest.")]
 
@@ -31,10 +43,22 @@ def check(
     everything: Annotated[bool, Option("--all", help="List every finding, not 20 of each kind.")] = False,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
+    unlabeled: Unlabeled = None,
+    folder_labels: FolderLabels = None,
+    exclude: Exclude = None,
     cache: Cache = None,
 ) -> None:
     """List a folder's classes and any problems with its files."""
-    inventory = api.check(photos, labels, file_column=file_column, label_column=label_column, cache=cache)
+    inventory = api.check(
+        photos,
+        labels,
+        file_column=file_column,
+        label_column=label_column,
+        unlabeled=unlabeled,
+        folder_labels=folder_labels,
+        exclude=exclude or (),
+        cache=cache,
+    )
     _say(inventory.summary(None) if everything else inventory)
     inventory.require_classes()
 
@@ -53,24 +77,29 @@ def fit(
     device: Device = None,
     file_column: FileColumn = None,
     label_column: LabelColumn = None,
+    unlabeled: Unlabeled = None,
+    folder_labels: FolderLabels = None,
+    exclude: Exclude = None,
     cache: Cache = None,
 ) -> None:
     """Train on your own partly labeled images."""
+    exclude = exclude or []
     result = api.fit(**locals())
     _say(f"{result.inventory}\n\n{result}")
 
 
 def predict(
     result: Annotated[Path, Argument(metavar="RESULT", help="The folder that `fit` wrote.")],
-    photos: Photos,
+    photos: Annotated[Path, Argument(metavar="PHOTOS", help="A folder of images, or one image.")],
     out: Annotated[Path, Option(metavar="CSV", help="Where to write the predictions.")],
     device: Device = None,
+    exclude: Exclude = None,
     cache: Cache = None,
 ) -> None:
     """Label new images with a model from `fit`."""
     from reliamatch.photos.commands import count_statuses
 
-    predictions = api.predict(result, photos, out=out, device=device, cache=cache)
+    predictions = api.predict(result, photos, out=out, device=device, exclude=exclude or (), cache=cache)
     _say(f"{count_statuses(predictions)}\nPredictions: {out}")
 
 

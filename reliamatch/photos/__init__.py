@@ -1,13 +1,14 @@
 """Train on your own partly labeled images: `check` a folder, `fit` a model to it, and `predict` new images.
 
-The three are imported on first use, so that the command line can show these defaults without waiting for torch.
+The three are imported on first use, so that `check` and the command line's help do not wait for torch.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from reliamatch.photos.commands import check, fit, predict
+    from reliamatch.photos.commands import fit, predict
+    from reliamatch.photos.inventory import check
 
 __all__ = ["check", "fit", "predict"]
 
@@ -17,5 +18,6 @@ FINETUNE_STEPS = 600
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(importlib.import_module(f"{__name__}.commands"), name)
+        module = "inventory" if name == "check" else "commands"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

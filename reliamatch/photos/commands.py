@@ -1,6 +1,7 @@
-"""`check`, `fit` and `predict`. The command line passes its arguments straight to these."""
+"""`fit` and `predict`. The command line passes its arguments straight to these."""
 
 import html
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,9 @@ from reliamatch.photos.finetuning import train_whole
 from reliamatch.photos.folders import list_folder
 from reliamatch.photos.inventory import Inventory, printable
 from reliamatch.photos.network import get_head, open_pretrained, save_for_timm, set_head
-from reliamatch.photos.report import Assessment, render
+from reliamatch.photos.pictures import Reading
+from reliamatch.photos.report import Assessment, Score, render
 from reliamatch.photos.scanning import scan
-from reliamatch.photos.tables import write_csv
 from reliamatch.photos.training import train_frozen
 from reliamatch.photos.verdicts import Exemplars, as_index, judge, with_unreadable
 
@@ -60,23 +61,9 @@ def count_statuses(predictions: pd.DataFrame) -> str:
     return f"{len(predictions):,} images: {', '.join(parts)}."
 
 
-def check(
-    photos: str | Path,
-    labels: str | Path | None = None,
-    *,
-    file_column: str | None = None,
-    label_column: str | None = None,
-    cache: str | Path | None = None,
-) -> Inventory:
-    """Decode every image, and find class counts, unreadable files, unmatched rows and duplicates. Needs no backbone."""
-    inventory = Inventory.of(photos, labels, file_column, label_column)
-    inventory.settle(scan(inventory.root, inventory.images, None, cache))
-    return inventory
-
-
 def fit(
     photos: str | Path,
-    labels: str | Path | None = None,
+    labels: str | Path | pd.DataFrame | None = None,
     *,
     out: str | Path,
     backbone: str | Path = BACKBONE,
@@ -89,18 +76,21 @@ def fit(
     device: str | None = None,
     file_column: str | None = None,
     label_column: str | None = None,
+    unlabeled: str | None = None,
+    folder_labels: bool | None = None,
+    exclude: str | Sequence[str] = (),
     cache: str | Path | None = None,
 ) -> Result:
     """Train on a partly labeled folder, and write predictions, a timm model and a report into `out`.
 
-    Labels come from class subfolders, or from the CSV or Excel table `labels`. `steps`, `flip` and `colour` act only
-    with `finetune`: a frozen backbone sees each picture once, unchanged.
+    The labels are read as `check` reads them. `steps`, `flip` and `colour` act only with `finetune`:
+    a frozen backbone sees each picture once, unchanged.
     """
     chosen = Settings(seed=seed, flip=flip, colour=colour, pretrained=finetune)  # validates, and reads "false" as False
     seed, finetune, out = chosen.seed, chosen.pretrained, Path(out).expanduser()
     if steps < MIN_STEPS:
         raise ReliaMatchError(f"Fine-tuning needs at least {MIN_STEPS} steps, not {steps}.")
-    inventory = Inventory.of(photos, labels, file_column, label_column)
+    inventory = Inventory.of(photos, labels, file_column, label_column, unlabeled, folder_labels, exclude)
     inventory.require_classes()
     facts: dict[str, Any] = {"reliamatch": reliamatch.__version__, "seed": seed}
 
@@ -112,15 +102,26 @@ def fit(
 
         classes, spare = list(inventory.counts), inventory.spare_copies
         numbers = {name: number for number, name in enumerate(classes)}
-        distinct = [row for row, path in enumerate(found.readable) if path not in spare]
+        distinct = [
+            row for row, path in enumerate(found.readable) if path not in spare and path not in inventory.held_out
+        ]
         paths, features = [found.readable[row] for row in distinct], found.features[distinct]
         given = torch.tensor([numbers.get(inventory.labels.get(path, ""), UNLABELED) for path in paths])
         if finetune:
             files = [inventory.root / path for path in paths]
             network, comparison = train_whole(
-                network, files, features, given, classes, seed=seed, steps=steps, flip=chosen.flip, colour=chosen.colour
+                network,
+                files,
+                found.reading,
+                features,
+                given,
+                classes,
+                seed=seed,
+                steps=steps,
+                flip=chosen.flip,
+                colour=chosen.colour,
             )
-            features = _features_again(inventory.root, paths, network, cache)
+            features = _features_again(inventory.root, paths, network, cache, found.reading)
         else:
             head, comparison = train_frozen(features, given, seed)
             set_head(network, head, classes)
@@ -128,16 +129,24 @@ def fit(
         exemplars = Exemplars.choose(get_head(network), features, given, seed)
         judged = judge(get_head(network), exemplars, features, classes).set_index(as_index(paths))
         _mark_given(judged, inventory, comparison.delivered)
-        outcome = Assessment(comparison, finetune)
-        predictions = with_unreadable(_with_copies(judged, inventory), inventory.unreadable)
+        scores: dict[str, Score] = {}
+        if held := [path for path in inventory.held_out if path not in spare]:
+            unseen = _features_again(inventory.root, held, network, cache, found.reading)
+            scored, scores = _score(inventory, held, get_head(network).logits(unseen))
+            judged = pd.concat([judged, scored])
+        outcome = Assessment(comparison, finetune, scores)
+        predictions = _predictions(_with_copies(judged, inventory), inventory.unreadable)
         facts |= {"backbone": network.name, "image_size": network.shape[-1], "classes": classes} | outcome.facts
+        facts["reading"] = found.reading._asdict()
         if finetune:
             facts["finetuning"] = {"steps": steps, "flip": chosen.flip, "colour": chosen.colour}
 
         save_for_timm(network, staging / results.MODEL)
         save_tree(staging / results.EXEMPLARS, exemplars._asdict(), *results.EXEMPLARS_FORMAT)
-        write_csv(staging / results.PREDICTIONS, predictions)
-        write_atomically(staging / results.REPORT, render(inventory, outcome, judged, predictions, facts))
+        results.write_csv(staging / results.PREDICTIONS, predictions)
+        write_atomically(
+            staging / results.REPORT, render(inventory, outcome, judged, predictions, facts, found.reading)
+        )
     return Result(out, predictions, inventory, outcome)
 
 
@@ -147,25 +156,27 @@ def predict(
     *,
     out: str | Path | None = None,
     device: str | None = None,
+    exclude: str | Sequence[str] = (),
     cache: str | Path | None = None,
 ) -> pd.DataFrame:
-    """Label every image under `photos` with what `fit` wrote to `result`. With `out`, also write the table as CSV."""
+    """Label a folder of images, or one file, with what `fit` wrote to `result`. With `out`, also write a CSV file."""
     folder, root = Path(result).expanduser(), Path(photos).expanduser()
     target = None if out is None else Path(out).expanduser()
-    classes = results.open_result(folder)["classes"]
+    stamp = results.open_result(folder)
+    classes = stamp["classes"]
     if target:
-        results.check_predictions_target(target)
-    listing = list_folder(root)
+        results.check_predictions_target(target, cache)
+    listing = list_folder(root, exclude)
     network = open_pretrained(str((folder / results.MODEL).resolve()), None, _runtime(device), classes)
-    found = scan(root, listing.images, network, cache)
+    found = scan(listing.root, listing.images, network, cache, stamp["reading"])
     if not found.readable:
         path, reason = next(iter(found.unreadable.items()))
         raise ReliaMatchError(f"No image in {root} can be read. {path}: {reason}.")
     exemplars = Exemplars(**load_tree(folder / results.EXEMPLARS, *results.EXEMPLARS_FORMAT))
     judged = judge(get_head(network), exemplars, found.features, classes).set_index(as_index(found.readable))
-    predictions = with_unreadable(judged, listing.closed | found.unreadable)
+    predictions = _predictions(judged, listing.closed | found.unreadable)
     if target:
-        write_csv(target, predictions)
+        results.write_predictions(target, predictions, cache)
     return predictions
 
 
@@ -175,8 +186,10 @@ def _runtime(device: str | None) -> Runtime:
     return runtime
 
 
-def _features_again(root: Path, paths: list[str], network: Classifier, cache: str | Path | None) -> torch.Tensor:
-    found = scan(root, paths, network, cache)
+def _features_again(
+    root: Path, paths: list[str], network: Classifier, cache: str | Path | None, reading: Reading
+) -> torch.Tensor:
+    found = scan(root, paths, network, cache, reading)
     for path, reason in found.unreadable.items():
         raise ReliaMatchError(f"{path} changed during training ({reason}). Run the same command again.")
     return found.features
@@ -200,6 +213,34 @@ def _mark_given(judged: pd.DataFrame, inventory: Inventory, held_out: HeldOut) -
     for path in judged.index.intersection(as_index(inventory.conflicts)):
         note = f"labeled both {' and '.join(inventory.conflicts[path])}"
         judged.loc[path, ["status", "rejected_by", "note"]] = "review", "conflict", note
+
+
+def _score(inventory: Inventory, paths: list[str], logits: torch.Tensor) -> tuple[pd.DataFrame, dict[str, Score]]:
+    """Rows for the held-out images, which keep their given labels, and the accuracy on each split."""
+    probabilities = pd.DataFrame(logits.double().softmax(dim=1).numpy(), as_index(paths), list(inventory.counts))
+    labels, guesses = pd.Series([inventory.held_out[path] for path in paths]), probabilities.idxmax(axis=1)
+    hits = pd.Series(labels.to_numpy() == guesses.to_numpy(), guesses.index)
+    rows = {
+        "label": labels.to_numpy(),
+        "confidence": [
+            row.get(label, 0.0) for row, label in zip(probabilities.to_dict("records"), labels, strict=True)
+        ],
+        "status": "given",
+        "rejected_by": "",
+        "note": [
+            "held out" if hit else f"held out, looks like {name}" for hit, name in zip(hits, guesses, strict=True)
+        ],
+        "runner_up": "",
+    }
+    by_split = hits.groupby([inventory.splits[path] for path in paths])
+    scores = {split: Score(int(found.sum()), len(found)) for split, found in by_split}
+    return pd.DataFrame(rows, guesses.index), scores
+
+
+def _predictions(judged: pd.DataFrame, unreadable: dict[str, str]) -> pd.DataFrame:
+    """`predicted` repeats each guess, so that a label that the user corrects can be told from one left alone."""
+    table = with_unreadable(judged, unreadable)
+    return table.assign(predicted=table["label"].where(table["status"] != "given", ""))
 
 
 def _with_copies(judged: pd.DataFrame, inventory: Inventory) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from reliamatch.loop import Loop
 from reliamatch.photos.estimate import cross_validate
 from reliamatch.photos.heads import PLUS, training_rows
 from reliamatch.photos.network import get_head, set_head
-from reliamatch.photos.pictures import as_batch, read_ahead, read_picture
+from reliamatch.photos.pictures import Reading, as_batch, read_ahead, read_picture
 from reliamatch.photos.scanning import progress_bar
 from reliamatch.photos.training import Comparison, Learner
 from reliamatch.recipes import recipe
@@ -47,6 +47,7 @@ def _keep_statistics(norm: nn.Module, _: object) -> None:
 def train_whole(
     model: Classifier,
     files: list[Path],
+    reading: Reading,
     features: Tensor,
     labels: Tensor,
     classes: list[str],
@@ -62,7 +63,8 @@ def train_whole(
     rows = training_rows(labels, learner.pool, POOL_BYTES // (3 * side**2), seed)
     images = torch.empty(len(rows), 3, side, side, dtype=torch.uint8)
     with progress_bar("Reading", len(rows)) as bar:
-        for place, picture in enumerate(read_ahead(lambda row: read_picture(files[row], side), rows.tolist())):
+        pictures = read_ahead(lambda row: read_picture(files[row], side, reading=reading), rows.tolist())
+        for place, picture in enumerate(pictures):
             images[place] = as_batch([picture])[0]
             bar.update()
     chosen = {"images": steps * BATCH, "seed": seed, "flip": flip, "colour": colour}

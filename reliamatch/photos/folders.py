@@ -1,38 +1,56 @@
-"""Which files in a folder are images, which class its subfolders give them, and which file a table's row means."""
+"""Which files in a folder are images, and which of those look like by-products of the others."""
 
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
-from urllib.parse import unquote
 
 from reliamatch.errors import ReliaMatchError
 from reliamatch.photos.pictures import SUFFIXES
-from reliamatch.photos.tables import POOL, Row
 
 MAX_IMAGES = 1_000_000
 RESULT_STAMP = "reliamatch.json"  # marks a folder that `fit` wrote
 CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "system volume information"}
-WRAPPERS = {"labeled", "labelled"}
-SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+ARCHIVES = ".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"
+BY_PRODUCT = r"masks?|seg|segmentations?|gt|ground_?truth|labels?|annotations?|depth|overlays?|thumb(nail)?s?|previews?"
 
 
 @dataclass
-class Listing:
+class Contents:
     """Paths are relative, with forward slashes."""
 
+    root: Path
     images: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
-    others: Counter[str] = field(default_factory=Counter)  # files that are not images, by suffix
+    others: Counter[str] = field(default_factory=Counter)  # files in formats that are not read, by suffix
     closed: dict[str, str] = field(default_factory=dict)  # folders that could not be opened, and why
+    excluded: Counter[str] = field(default_factory=Counter)  # how many files and folders each pattern left out
 
 
-def list_folder(root: Path) -> Listing:
+def list_folder(root: Path, exclude: str | Sequence[str] = ()) -> Contents:
+    """A pattern in `exclude` leaves out each file or folder whose name or path it matches, whatever the case."""
+    if root.is_file() and root.suffix.lower() in ARCHIVES:
+        raise ReliaMatchError(f"{root} is an archive. Unpack it, and pass the folder.")
+    if root.is_file() and root.suffix.lower() in SUFFIXES:
+        return Contents(root.parent, [root.name], [""])
     if not root.is_dir():
-        raise ReliaMatchError(f"{root} is not a folder.")
-    listing = Listing()
+        raise ReliaMatchError(
+            f"{root} is not a folder{' or an image in a format that is read' if root.exists() else ''}."
+        )
+    patterns = {
+        text: fold(text).replace("\\", "/").removeprefix("./").rstrip("/")
+        for text in ([exclude] if isinstance(exclude, str) else exclude)
+    }
+    listing = Contents(root, excluded=Counter(dict.fromkeys(patterns, 0)))
+
+    def excluded(*names: str) -> bool:
+        hits = [text for text, pattern in patterns.items() if any(fnmatchcase(fold(name), pattern) for name in names)]
+        listing.excluded.update(hits)
+        return bool(hits)
 
     def visit(prefix: str, ancestors: set[Path]) -> None:
         folder = (root / prefix).resolve()
@@ -40,7 +58,7 @@ def list_folder(root: Path) -> Listing:
             return
         listing.folders.append(prefix)
         for entry in list(os.scandir(folder)):
-            if entry.name.startswith(".") or entry.name.lower() in CLUTTER:
+            if entry.name.startswith(".") or entry.name.lower() in CLUTTER or excluded(entry.name, prefix + entry.name):
                 continue
             suffix = "." + entry.name.rpartition(".")[2].lower() if "." in entry.name else "no suffix"
             try:
@@ -60,30 +78,46 @@ def list_folder(root: Path) -> Listing:
     except OSError as error:
         raise ReliaMatchError(f"Could not read {root}: {error.strerror}.") from error
     if not listing.images:
-        raise ReliaMatchError(f"{root} holds no images. These are read: {' '.join(sorted(SUFFIXES))}.")
+        if listing.excluded.total():
+            raise ReliaMatchError(f"--exclude leaves no image in {root}.")
+        found = f", only {by_suffix(listing.others)}" if listing.others else ""
+        advice = (
+            "Unpack the archives."
+            if listing.others.keys() & ARCHIVES
+            else f"These are read: {' '.join(sorted(SUFFIXES))}."
+        )
+        raise ReliaMatchError(f"{root} holds no images that can be read{found}. {advice}")
     listing.images.sort()
     return listing
 
 
-def folder_class(path: str) -> str:
-    """The first folder of a path, other than `labeled`. Empty for a loose file and in `unlabeled`."""
-    folders = path.split("/")[:-1]
-    names = [fold(folder).strip("_") for folder in folders]
-    if POOL.intersection(names):
-        return ""
-    return next((folder for folder, name in zip(folders, names, strict=True) if name not in WRAPPERS), "")
+def by_products(images: list[str]) -> dict[str, list[str]]:
+    """Patterns for `exclude`, each with the images that it fits and that are named after another image."""
+    stems = defaultdict(list)
+    for path in images:
+        stems[path.rpartition("/")[2].rpartition(".")[0]].append(path)
+    found = defaultdict[str, list[str]](list)
+    marked, folder = re.compile(rf"(?i)(.+)([-_. ](?:{BY_PRODUCT}))"), re.compile(rf"(?i)(?:^|/)({BY_PRODUCT})/")
+    for stem, paths in stems.items():
+        if (mark := marked.fullmatch(stem)) and mark[1] in stems:
+            found[f"*{mark[2]}.*"] += paths
+        elif len(paths) > 1:
+            jpegs = {path.rpartition(".")[0] for path in paths if path.lower().endswith((".jpg", ".jpeg"))}
+            apart = {path: inside[1] for path in paths if (inside := folder.search(path))}
+            for path in paths:
+                if path in apart and len(apart) < len(paths):
+                    found[apart[path]].append(path)
+                elif path.rpartition(".")[0] in jpegs and not path.lower().endswith((".jpg", ".jpeg")):
+                    found[f"*.{path.rpartition('.')[2]}"].append(path)
+    return found
 
 
-def folder_labels(root: Path, images: list[str]) -> list[tuple[str, str]]:
-    """(path, label) for each image in a class folder."""
-    labels = [(path, label) for path in images if (label := folder_class(path))]
-    names = {label for _, label in labels}
-    if names and all(fold(name) in SPLITS for name in names):
-        raise ReliaMatchError(
-            f"The folders of {root} ({', '.join(sorted(names))}) are splits, not classes. "
-            "Pass the folder that holds the class folders, or a table with --labels."
-        )
-    return labels
+def by_suffix(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {suffix}" for suffix, count in counts.most_common(8))
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
 
 
 def tidy(text: str) -> str:
@@ -94,66 +128,3 @@ def tidy(text: str) -> str:
 def fold(text: str) -> str:
     """The same for all spellings that differ only in case, white space or the encoding of accents."""
     return tidy(text).lower()
-
-
-def table_labels(rows: list[Row], images: list[str]) -> tuple[list[tuple[str, str]], list[tuple[Row, str]]]:
-    """(path, label) for each row that means exactly one image, and the other rows with the reason."""
-    matcher = Matcher(images)
-    found = [(row, matcher.find(row.file)) for row in rows]
-    # Rows for a/1.jpg and b/1.jpg are about two images, even if only one 1.jpg is here.
-    origins: dict[str, set[str]] = defaultdict(set)
-    for row, paths in found:
-        if len(paths) == 1:
-            parts = fold(_slashed(row.file)).split("/")
-            origins[paths[0]].add("/".join(parts[: -1 - paths[0].count("/")]))  # what it has above our folder
-
-    labels, unmatched = [], []
-    for row, paths in found:
-        if len(paths) != 1:
-            unmatched.append((row, f"fits {len(paths)} files, such as {paths[0]}" if paths else "no such image"))
-        elif len(origins[paths[0]]) > 1 and _slashed(row.file) != paths[0]:
-            unmatched.append((row, f"rows from several folders fit {paths[0]}"))
-        elif row.label:
-            labels.append((paths[0], row.label))
-    return labels, unmatched
-
-
-def _slashed(name: str) -> str:
-    return "/".join(part for part in name.replace("\\", "/").split("/") if part not in ("", "."))
-
-
-class Matcher:
-    """Finds the images that a name could mean. A looser reading is tried only if the stricter ones find nothing."""
-
-    def __init__(self, images: list[str]) -> None:
-        self.exact = set(images)
-        self.whole: dict[str, list[str]] = defaultdict(list)
-        self.endings: dict[str, list[str]] = defaultdict(list)
-        for path in images:
-            for spelling in (key := self._key(path)), key.rpartition(".")[0]:  # with its suffix, and without
-                whole, *endings = self._endings(spelling)
-                self.whole[whole].append(path)
-                for ending in endings:
-                    self.endings[ending].append(path)
-
-    @staticmethod
-    def _key(name: str) -> str:
-        return fold(_slashed(name)).replace(" ", "_")  # as uploads rename files
-
-    @staticmethod
-    def _endings(key: str) -> list[str]:
-        parts = key.split("/")
-        return ["/".join(parts[start:]) for start in range(len(parts))]
-
-    def find(self, name: str) -> list[str]:
-        if _slashed(name) in self.exact:
-            return [_slashed(name)]
-        url = unquote(name).rpartition("?d=")[2]  # Label Studio's links to local files
-        upload = re.fullmatch(r"(?:.*/)?[0-9a-f]{8}-([^/]+)", url)  # and its uploads
-        for key in map(self._key, [name, url, *(upload.groups() if upload else ())]):
-            if paths := self.whole.get(key) or self.endings.get(key):
-                return paths
-            for ending in self._endings(key)[1:]:  # the table's paths begin above our folder
-                if paths := self.whole.get(ending):
-                    return paths
-        return []

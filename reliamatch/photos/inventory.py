@@ -2,16 +2,19 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from reliamatch.errors import ReliaMatchError
-from reliamatch.photos.folders import fold, folder_class, folder_labels, list_folder, table_labels, tidy
-from reliamatch.photos.scanning import Scan
+from reliamatch.photos.folders import by_products, by_suffix, fold, list_folder, some, tidy
+from reliamatch.photos.layout import Layout
+from reliamatch.photos.matching import match_rows
+from reliamatch.photos.scanning import Scan, scan
 from reliamatch.photos.tables import read_table
 
+EXPORTED = "_classes.csv", "metadata.jsonl", "metadata.csv"  # Roboflow's and Hugging Face's tables, beside the images
 MAX_CLASSES = 1000
 
 
@@ -22,31 +25,57 @@ class Inventory:
     root: Path
     images: list[str]
     labels: dict[str, str] = field(default_factory=dict)  # path: class. After `settle`, only what training can use
+    held_out: dict[str, str] = field(
+        default_factory=dict
+    )  # path: class, for images that are scored and never trained on
+    splits: dict[str, str] = field(default_factory=dict)  # path: `val` or `test`, for each of those
     unreadable: dict[str, str] = field(default_factory=dict)  # path: reason
     unmatched: list[str] = field(default_factory=list)  # rows of the table
     duplicates: list[list[str]] = field(default_factory=list)  # each list is one picture
     conflicts: dict[str, list[str]] = field(default_factory=dict)  # path: the classes that its picture was given
     notes: list[str] = field(default_factory=list)
+    columns: str = ""  # which of a table's were used
     named: set[str] = field(default_factory=set)  # every class that a folder or a row names
 
     @classmethod
     def of(
-        cls, photos: str | Path, table: str | Path | None, file_column: str | None, label_column: str | None
+        cls,
+        photos: str | Path,
+        table: Any = None,
+        file_column: str | None = None,
+        label_column: str | None = None,
+        unlabeled: str | None = None,
+        folder_labels: bool | None = None,
+        exclude: str | Sequence[str] = (),
     ) -> Self:
         """From names alone, so that a mistake in the arguments shows before any image is read."""
-        if table is None and (file_column or label_column):
-            raise ReliaMatchError("--file-column and --label-column need a table: pass it with --labels.")
-        root = Path(photos).expanduser()
-        rows = None if table is None else read_table(Path(table).expanduser(), file_column, label_column)
-        listing = list_folder(root)
-        self = cls(root, listing.images, unreadable=listing.closed)
-        if rows is None:
-            pairs = folder_labels(root, listing.images)
-            names = [name for folder in listing.folders if (name := folder_class(folder))]
+        listing = list_folder(Path(photos).expanduser(), exclude)
+        self, layout = cls(listing.root, listing.images, unreadable=listing.closed), Layout(listing.folders)
+        foldered = {path: label for path in self.images if (label := layout.place(path).label)}
+        sources = [] if table is None else [table]
+        if table is None and len(set(foldered.values())) < 2:
+            beside = (self.root / folder / name for folder in ["", *layout.splits] for name in EXPORTED)
+            sources = [path for path in beside if path.is_file()]
+        if not sources and (file_column or label_column or unlabeled):
+            raise ReliaMatchError("--file-column, --label-column and --unlabeled need a table: pass it with --labels.")
+
+        listed, names, guesses = list[tuple[str, str]](), list[str](), set[str]()
+        for source in sources:
+            read = read_table(source, file_column, label_column, unlabeled)
+            matched, unmatched = match_rows(read, self.images, self.root)
+            listed += matched
+            names += [row.label for row in read.rows if row.label]
+            guesses |= {row.guess for row in read.rows}
+            self.unmatched += [f"row {row.number}: {row.file or '(no file)'}: {reason}" for row, reason in unmatched]
+            self.notes += read.notes
+            self.columns = read.notes[0]
+        self.notes += layout.notes
+        pairs = [(path, label) for path, label in listed if label]
+        if sources or folder_labels is False:
+            pairs += self._beside_table(foldered, listed, [*names, *guesses], folder_labels)
         else:
-            pairs, unmatched = table_labels(rows, listing.images)
-            self.unmatched = [f"row {row.number}: {row.file or '(no file)'}: {reason}" for row, reason in unmatched]
-            names = [row.label for row in rows if row.label]
+            pairs, names = list(foldered.items()), [place.label for place in layout.places.values() if place.label]
+
         spelling = self._one_spelling([label for _, label in pairs] + names)
         self.named = set(spelling.values())
         given = defaultdict(set)
@@ -54,10 +83,53 @@ class Inventory:
             given[path].add(spelling[label])
         for path, classes in given.items():
             self._give([path], classes)
+        self._hold_out(layout)
+
+        for pattern, paths in by_products(self.images).items():
+            self.notes.append(
+                f"Named after other images, and perhaps their masks or previews: {len(paths):,}, such as {paths[0]}. "
+                f'To leave them out, pass --exclude "{pattern}".'
+            )
+        self.notes += [f"Left out by {pattern!r}: {count:,}." for pattern, count in listing.excluded.items()]
         if listing.others:
-            kinds = ", ".join(f"{count:,} {suffix}" for suffix, count in listing.others.most_common(8))
-            self.notes.append(f"Ignored, as they are not images: {kinds}.")
+            self.notes.append(f"Ignored, as they are in no image format that is read: {by_suffix(listing.others)}.")
         return self
+
+    def _beside_table(
+        self, foldered: dict[str, str], listed: list[tuple[str, str]], names: list[str], wanted: bool | None
+    ) -> list[tuple[str, str]]:
+        """The labels that folders add to a table's. Folders may be classes, or may be dates, sites or cameras."""
+        classes, in_table = set(map(fold, names)), {path: label for path, label in listed if label}
+        folders = set(foldered.values())
+        if wanted is None:
+            known = {name for name in folders if fold(name) in classes}
+            entered = {foldered[path] for path in in_table if path in foldered} - known
+            partly_listed = {foldered[path] for path in foldered.keys() - {path for path, _ in listed}}
+            if entered & partly_listed if known else not entered and len(folders) > 1 and in_table:
+                raise ReliaMatchError(
+                    f"Are the folders {some(in_order(folders))} classes, beside those of the table? Pass "
+                    "--folder-labels if all are, or --no-folder-labels if none is. No folder inside `unlabeled` is."
+                )
+            counted = folders - entered if known else set()
+        else:
+            counted = folders if wanted else set()
+        added = [(path, name) for path, name in foldered.items() if name in counted and path not in in_table]
+        if added:
+            self.notes.append(f"Class folders label {len(added):,} more images. --no-folder-labels leaves them out.")
+        overruled = [path for path in in_table if foldered.get(path) in counted]
+        if changed := [path for path in overruled if fold(foldered[path]) != fold(in_table[path])]:
+            self.notes.append(f"The table's label replaces that of the folder: {some(changed)}.")
+        unused = {name for path, name in foldered.items() if name not in counted and path not in in_table}
+        if unused and wanted is None:
+            self.notes.append(f"Not read as classes without --folder-labels: the folders {some(in_order(unused))}.")
+        return added
+
+    def _hold_out(self, layout: Layout) -> None:
+        splits = {path: split for path in self.labels if (split := layout.place(path).split) in ("val", "test")}
+        if splits and len(splits) == len(self.labels):
+            self.notes.append("Only validation or test images have labels, so those are trained on.")
+        else:
+            self.splits, self.held_out = splits, {path: self.labels.pop(path) for path in splits}
 
     def _one_spelling(self, labels: list[str]) -> dict[str, str]:
         """Spellings of one class all become the most frequent of them."""
@@ -77,22 +149,41 @@ class Inventory:
             elif classes:
                 (self.labels[path],) = classes
 
-    def settle(self, scan: Scan) -> None:
+    def settle(self, found: Scan) -> None:
         """Take in what reading the images showed. Copies of a picture share their label, or lose it if they differ."""
-        self.unreadable |= scan.unreadable
-        self.labels = {path: label for path, label in self.labels.items() if path not in self.unreadable}
+        self.unreadable |= found.unreadable
+        trained = self.labels.keys() - self.unreadable.keys()
+        self.labels = {
+            path: label for path, label in (self.labels | self.held_out).items() if path not in self.unreadable
+        }
         copies = defaultdict(list)
-        for path, pixels in zip(scan.readable, scan.pixels, strict=True):
+        for path, pixels in zip(found.readable, found.pixels, strict=True):
             copies[pixels].append(path)
         self.duplicates = [paths for paths in copies.values() if len(paths) > 1]
+        leaked = []
         for paths in self.duplicates:
             classes = {self.labels[path] for path in paths if path in self.labels}
             self._give(paths, classes.union(*(self.conflicts.get(path, ()) for path in paths)))
+            if held := [path for path in paths if path in self.splits]:  # a picture is on one side, with all its copies
+                if trained.isdisjoint(paths):
+                    self.splits |= dict.fromkeys(paths, self.splits[held[0]])
+                else:
+                    leaked += held
+        scored = (self.splits.keys() & self.labels.keys()).difference(leaked)
+        self.splits = {path: split for path, split in self.splits.items() if path in scored}
+        self.held_out = {path: self.labels.pop(path) for path in self.splits}
+        if leaked:
+            self.notes.append(f"Not scored, as they are copies of training images: {some(leaked)}.")
+        for kind, (black, white) in found.reading.scales.items():
+            self.notes.append(f"In deep pictures of {kind} values, {black:g} is read as black and {white:g} as white.")
+
         counts = self.counts
-        if empty := self.named - set(counts):
-            self.notes.append(f"Left out, as they have no usable labeled image: {_some(in_order(empty))}.")
+        if unknown := set(self.held_out.values()) - set(counts):
+            self.notes.append(f"Held out but never trained on, so always scored as wrong: {some(in_order(unknown))}.")
+        if empty := self.named - set(counts) - unknown:
+            self.notes.append(f"Left out, as they have no usable labeled image: {some(in_order(empty))}.")
         if lone := [name for name, count in counts.items() if count == 1]:
-            self.notes.append(f"Trained, but not tested, as they have only one labeled image: {_some(lone)}.")
+            self.notes.append(f"Trained, but not tested, as they have only one labeled image: {some(lone)}.")
 
     @property
     def spare_copies(self) -> set[str]:
@@ -109,7 +200,7 @@ class Inventory:
     @property
     def unlabeled(self) -> int:
         """Different readable pictures without a label."""
-        return len(set(self.images).difference(self.labels, self.unreadable, self.spare_copies))
+        return len(set(self.images).difference(self.labels, self.held_out, self.unreadable, self.spare_copies))
 
     def require_classes(self) -> None:
         """Stop unless these labels can train a model."""
@@ -117,7 +208,7 @@ class Inventory:
         if len(classes) > MAX_CLASSES:
             raise ReliaMatchError(f"There are {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
         if len(classes) < 2:
-            advice = "Put them in a subfolder for each class, or pass a table with --labels."
+            advice = self.columns or "Put them in a subfolder for each class, or pass a table with --labels."
             for title, lines in self.findings().items():
                 if title != "Notes":
                     advice = f"{title}: {len(lines):,}, such as {lines[0]}."
@@ -142,6 +233,8 @@ class Inventory:
         counts = self.counts
         labeled = f"{sum(counts.values()):,} labeled in {len(counts):,} classes"
         lines = [f"{len(self.images):,} images: {labeled}, {self.unlabeled:,} unlabeled"]
+        if self.held_out:
+            lines[0] += f", {len(self.held_out.keys() - self.spare_copies):,} held out for scoring"
         sections = {"Labels by class": [f"{name}: {count:,}" for name, count in counts.items()]} if counts else {}
         for title, entries in (sections | self.findings()).items():
             lines += ["", f"{title} ({len(entries):,})", *(f"  {entry}" for entry in entries[:most])]
@@ -153,6 +246,27 @@ class Inventory:
         return self.summary()
 
 
+def check(
+    photos: str | Path,
+    labels: Any = None,
+    *,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    unlabeled: str | None = None,
+    folder_labels: bool | None = None,
+    exclude: str | Sequence[str] = (),
+    cache: str | Path | None = None,
+) -> Inventory:
+    """Decode every image, and find class counts, unreadable files, unmatched rows and duplicates. Needs no backbone.
+
+    `labels` is a table's path or a DataFrame, in which the text `unlabeled` stands for no label. `folder_labels` says
+    whether subfolders are classes beside it. `exclude` has patterns for files and folders to leave out.
+    """
+    inventory = Inventory.of(photos, labels, file_column, label_column, unlabeled, folder_labels, exclude)
+    inventory.settle(scan(inventory.root, inventory.images, None, cache))
+    return inventory
+
+
 def printable(text: str) -> str:
     """File names can hold control characters and bytes that are not text."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
@@ -161,7 +275,3 @@ def printable(text: str) -> str:
 def in_order(names: Iterable[str]) -> list[str]:
     """Alphabetical, with 2 before 10."""
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.lower()), name))
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")

@@ -5,14 +5,14 @@ import io
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import pandas as pd
 
 from reliamatch.photos.estimate import Interval, proportion
 from reliamatch.photos.inventory import Inventory, printable
-from reliamatch.photos.pictures import Unreadable, read_ahead, read_picture
+from reliamatch.photos.pictures import Reading, Unreadable, read_ahead, read_picture
 from reliamatch.photos.training import Comparison, min_pool
 from reliamatch.photos.verdicts import ACCEPTING
 
@@ -21,12 +21,18 @@ GALLERY = 16
 LISTED = 200  # lines of each kind of finding
 
 
+class Score(NamedTuple):
+    right: int
+    images: int
+
+
 @dataclass(frozen=True)
 class Assessment:
     """Did the unlabeled images, or fine-tuning, help?"""
 
     comparison: Comparison
     finetune: bool
+    scores: dict[str, Score]  # of the delivered model, on the user's `val` and `test` splits
 
     @property
     def rival(self) -> str:
@@ -62,17 +68,26 @@ class Assessment:
             sentences.append("Accuracy is unknown: testing a class takes two different labeled pictures of it.")
         if gain:
             sentences.append(f"That is {gain.value:+.1f} points (95% interval {gain.low:+.1f} to {gain.high:+.1f}).")
-        return " ".join([*sentences, f"Delivered model: {self.delivered}."])
+        sentences.append(f"Delivered model: {self.delivered}.")
+        for split, (right, images) in self.scores.items():
+            sentences.append(f"Accuracy on the {split} split: {right / images:.1%} ({right:,} of {images:,}).")
+        return " ".join(sentences)
 
     @property
     def facts(self) -> dict[str, Any]:
         gain = self.comparison.gain
         accuracies = {name: score._asdict() for name, score in self.accuracies.items()}
-        return {"delivered": self.delivered, "accuracy": accuracies, "gain": gain and gain._asdict()}
+        splits = {split: score._asdict() for split, score in self.scores.items()}
+        return {"splits": splits, "delivered": self.delivered, "accuracy": accuracies, "gain": gain and gain._asdict()}
 
 
 def render(
-    inventory: Inventory, outcome: Assessment, judged: pd.DataFrame, predictions: pd.DataFrame, facts: dict[str, Any]
+    inventory: Inventory,
+    outcome: Assessment,
+    judged: pd.DataFrame,
+    predictions: pd.DataFrame,
+    facts: dict[str, Any],
+    reading: Reading,
 ) -> str:
     """`judged` has a row for each different picture, and `predictions` one for each file."""
     unsure = judged[judged["rejected_by"].isin(["agreement", "confidence"])].sort_values("confidence", kind="stable")
@@ -97,7 +112,7 @@ def render(
         facts=facts,
         statuses=predictions["status"].value_counts().to_dict(),
         classes=_classes(inventory, outcome, judged),
-        galleries={name: _gallery(inventory.root, rows) for name, rows in galleries.items()},
+        galleries={name: _gallery(inventory.root, rows, reading) for name, rows in galleries.items()},
         findings=inventory.findings(),
         listed=LISTED,
         threshold=ACCEPTING.tau0,
@@ -120,15 +135,15 @@ def _classes(inventory: Inventory, outcome: Assessment, judged: pd.DataFrame) ->
     return rows
 
 
-def _gallery(root: Path, rows: pd.DataFrame) -> dict[str, Any]:
+def _gallery(root: Path, rows: pd.DataFrame, reading: Reading) -> dict[str, Any]:
     shown = rows.head(GALLERY).reset_index().to_dict("records")
-    thumbnails = read_ahead(lambda row: row | {"thumbnail": _thumbnail(root / row["path"])}, shown)
+    thumbnails = read_ahead(lambda row: row | {"thumbnail": _thumbnail(root / row["path"], reading)}, shown)
     return {"total": len(rows), "shown": list(thumbnails)}
 
 
-def _thumbnail(path: Path) -> str:
+def _thumbnail(path: Path, reading: Reading) -> str:
     try:
-        picture = read_picture(path, THUMBNAIL, keep_shape=True)
+        picture = read_picture(path, THUMBNAIL, keep_shape=True, reading=reading)
     except Unreadable:  # moved or deleted since it was embedded
         return ""
     picture.info.clear()  # no comment, place or camera goes into a page that may be passed on

@@ -1,5 +1,6 @@
 """The RESULT folder. A stamp records each file that we wrote, so nothing else is ever replaced."""
 
+import csv
 import hashlib
 import json
 import os
@@ -10,12 +11,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from reliamatch.engine.storage import check_format, format_stamp, write_atomically
-from reliamatch.errors import ReliaMatchError, WriteFailed
-from reliamatch.photos.folders import RESULT_STAMP
-from reliamatch.photos.verdicts import COLUMNS
+import pandas as pd
 
-FORMAT = "reliamatch-result", 1
+from reliamatch.engine.storage import check_format, format_stamp, set_aside, write_atomically
+from reliamatch.errors import ReliaMatchError, WriteFailed
+from reliamatch.photos.cache import with_cache
+from reliamatch.photos.folders import RESULT_STAMP
+from reliamatch.photos.pictures import Reading
+from reliamatch.photos.tables import FORMULA
+
+FORMAT = "reliamatch-result", 2  # version 1 has no `reading`
 EXEMPLARS_FORMAT = "reliamatch-exemplars", 1
 PREDICTIONS, REPORT, MODEL, EXEMPLARS = "predictions.csv", "report.html", "model", "exemplars.safetensors"
 MODEL_FILES = [f"{MODEL}/config.json", f"{MODEL}/model.safetensors", EXEMPLARS]
@@ -32,23 +37,31 @@ def _read_stamp(folder: Path) -> dict[str, Any]:
     path = folder / RESULT_STAMP
     try:
         stamp = json.loads(path.read_bytes())
-        check_format(path, stamp["format"], *FORMAT)
-        return stamp | {"files": dict(stamp["files"])}
+        check_format(path, stamp["format"], *FORMAT, oldest=1)
+        reading = Reading({}, 1) if stamp["format"] == format_stamp(FORMAT[0], 1) else Reading(**stamp["reading"])
+        return stamp | {"reading": reading, "files": dict(stamp["files"])}
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ReliaMatchError(f"{folder} is not a result of `reliamatch fit`: no valid {RESULT_STAMP}.") from error
+        if path.exists():
+            raise ReliaMatchError(f"{path} is damaged. Run `reliamatch fit` again with another --out.") from error
+        raise ReliaMatchError(f"{folder} is not a result of `reliamatch fit`: it has no {RESULT_STAMP}.") from error
 
 
 def replaceable(folder: Path) -> dict[str, str]:
-    """The digests of the files that a new result would replace. Stops if one of them is not as we wrote it."""
+    """The digests of the files that a new result would replace. Stops if the user has edited one.
+
+    A model file that is not as we wrote it is left out: it is damaged, and gets set aside.
+    """
     if not (folder / RESULT_STAMP).exists():
         if folder.exists() and not (folder.is_dir() and all(path.name[0] == "." for path in folder.iterdir())):
             raise ReliaMatchError(f"{folder} exists and is not a result of `reliamatch fit`. Choose another --out.")
         return {}
     stamp = _read_stamp(folder)
     present = {name: _digest(folder / name) for name in FILES if (folder / name).exists()}
-    for name, digest in present.items():
+    for name, digest in list(present.items()):
         if digest not in (stamp["files"].get(name), stamp.get("replacing", {}).get(name)):
-            raise ReliaMatchError(f"{folder / name} has been edited. Move or rename it, or choose another --out.")
+            if name not in MODEL_FILES:
+                raise ReliaMatchError(f"{folder / name} has been edited. Move or rename it, or choose another --out.")
+            del present[name]
     return present
 
 
@@ -64,7 +77,11 @@ def new_result(folder: Path, facts: dict[str, Any]) -> Iterator[Path]:
             yield staging
             stamp = {"format": format_stamp(*FORMAT), **facts, "files": {n: _digest(staging / n) for n in FILES}}
             # If we are stopped between two moves, `predict` sees the mismatch, and `fit` still knows the old files.
-            write_atomically(folder / RESULT_STAMP, json.dumps(stamp | {"replacing": replaceable(folder)}, indent=2))
+            replacing = replaceable(folder)
+            for name in MODEL_FILES:
+                if name not in replacing and (folder / name).exists():
+                    set_aside(folder / name)
+            write_atomically(folder / RESULT_STAMP, json.dumps(stamp | {"replacing": replacing}, indent=2))
             (folder / MODEL).mkdir(exist_ok=True)
             for name in FILES:
                 (staging / name).replace(folder / name)
@@ -88,12 +105,35 @@ def open_result(folder: Path) -> dict[str, Any]:
     return stamp
 
 
-def check_predictions_target(path: Path) -> None:
-    """`predict` replaces only a file that it could have written itself."""
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """A name that looks like a formula stays text: a path gets `./` in front, and a label an apostrophe."""
+    marks = {"path": "./", "label": "'", "predicted": "'"}
+    safe = {
+        column: pd.Series([mark + text if FORMULA.match(text) else text for text in table[column]], table.index, object)
+        for column, mark in marks.items()
+        if column in table
+    }
+    # Python quotes a cell for the characters of the line ending that it writes, and ours has no carriage return.
+    quoting = csv.QUOTE_ALL if any("\r" in name for name in table["path"]) else csv.QUOTE_MINIMAL
+    text = table.assign(**safe).to_csv(index=False, float_format="%.4f", lineterminator="\n", quoting=quoting)
+    write_atomically(path, text.encode(errors="surrogateescape"))
+
+
+def check_predictions_target(path: Path, cache_folder: str | Path | None) -> None:
+    """`predict` replaces only an empty file, or one that is byte for byte as it wrote it. The cache remembers those."""
     if not path.exists():
         return
     if path.is_file() and not (path.name == PREDICTIONS and (path.parent / RESULT_STAMP).exists()):
-        with path.open("rb") as file:
-            if file.readline(200) in (b"", ",".join(COLUMNS).encode() + b"\n"):
+        query = "SELECT 1 FROM written WHERE digest = ?"
+        with suppress(OSError):
+            digest = _digest(path)
+            if not path.stat().st_size or with_cache(cache_folder, lambda db: db.execute(query, [digest]).fetchone()):
                 return
-    raise ReliaMatchError(f"{path} exists and was not written by `reliamatch predict`. Choose another --out.")
+    raise ReliaMatchError(f"{path} has been edited, or was not written by `reliamatch predict`. Choose another --out.")
+
+
+def write_predictions(path: Path, table: pd.DataFrame, cache_folder: str | Path | None) -> None:
+    check_predictions_target(path, cache_folder)  # again, since the user may have saved it while we worked
+    write_csv(path, table)
+    digest = _digest(path)
+    with_cache(cache_folder, lambda db: db.execute("INSERT OR IGNORE INTO written VALUES (?)", [digest]))

@@ -21,8 +21,9 @@ from reliamatch.benchmarks.photos.common import DATA, OUT, SIDE, SOURCES, SPLITS
 from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.runtime import Runtime
 from reliamatch.experiments.provenance import peak_memory_mib
+from reliamatch.photos.cache import open_cache
 from reliamatch.photos.network import MAX_DEFAULT_SIDE, feature_identity, open_pretrained
-from reliamatch.photos.scanning import file_contents, open_cache, scan
+from reliamatch.photos.scanning import cache_key, file_contents, scan
 
 
 def plain_script(folder: Path, model: Any, workers: int, half_precision: bool) -> Tensor:
@@ -77,7 +78,7 @@ def as_if_embedded(work: Path, count: int, features: Tensor, truth: Tensor) -> N
     noise, network = torch.Generator().manual_seed(0), open_pretrained(photos.BACKBONE, SIDE, Runtime.detect("cpu"))
     with open_cache(work / "cache") as cache, cache:
         contents = file_contents(cache, work / "photos", paths, {})
-        identity = feature_identity(network)
+        identity = cache_key(feature_identity(network))
         for row, content in enumerate(contents.values()):
             vector = features[row % len(features)] + 0.5 * torch.randn(features.shape[1], generator=noise)
             cache.execute("INSERT INTO pictures VALUES (?, ?, ?, ?)", [identity, content, content, vector.numpy().data])
