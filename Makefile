@@ -17,7 +17,7 @@ export PYTHON
 # ignored. Values travel through the environment, where neither make nor the shell reads them as code.
 FROM_ENVIRONMENT := BUDGET SEEDS DATASETS METHODS SETTINGS DATA OUT SHIPPED DEVICES WORKERS TIME_LIMIT COMPILE \
 	METHOD CHANGES FILTERS CONFIDENCE_CONTROL FEATURE_FILTER PSEUDO_LABEL_FILTER SIMILARITY_FILTER AGREEMENT_FILTER \
-	CONFIDENCE_FILTER ALPHA TAU0 THRESHOLD
+	CONFIDENCE_FILTER ALPHA TAU0 THRESHOLD SCORE TRIALS SPACE TUNED TENSORBOARD
 with_origin = $(foreach name,$2,$(if $(filter $1,$(origin $(name))),$(name)))
 GIVEN := $(filter-out PYTHON,$(call with_origin,command,$(.VARIABLES)) $(call with_origin,environment,$(FROM_ENVIRONMENT)))
 $(foreach name,$(GIVEN),$(eval override export $(name) := $$(value $(name))))
@@ -26,12 +26,12 @@ PARAMETERS := $(foreach name,$(GIVEN),-p "$(name)=$$$(name)")
 RELIAMATCH := "$$PYTHON" -m reliamatch
 LOCAL := "$${OUT:-paper_results/local}"
 
-.PHONY: help setup demo lab test lint benchmark reproduce ablation publish tables pin
+.PHONY: help setup demo lab test lint benchmark reproduce ablation tune publish tables pin
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9%-]+:.*## / { sub("%", "NAME", $$1); printf "  make %-20s %s\n", $$1, $$2 }' Makefile
 	@echo
-	@echo '  Variables: BUDGET (paper, short, cpu, demo), SEEDS (a count), DATASETS, METHODS (or all), DATA, OUT,'
+	@echo '  Variables: BUDGET (paper, short, cpu, demo, frozen), SEEDS (a count), DATASETS, METHODS (or all), DATA, OUT,'
 	@echo '  SHIPPED, TIME_LIMIT, WORKERS, PYTHON. For example: make reproduce-table1 BUDGET=cpu DATASETS=cifar10 SEEDS=1'
 
 setup: $(INSTALLED) ## Install into .venv, or into the active conda environment
@@ -49,7 +49,7 @@ demo: setup ## Table 1 on digits in about a minute, with no download and no GPU
 lab: setup ## Open the notebooks in JupyterLab
 	@"$$PYTHON" -m jupyterlab --FileContentsManager.preferred_dir=notebooks
 
-reproduce-%: setup ## The notebook of that name: table1, table2, table3, cifar100, figure5, curves or compute
+reproduce-%: setup ## The notebook of that name: table1, table2, table3, cifar100, figure5, curves, compute or filters
 	@$(RELIAMATCH) notebook $* $(PARAMETERS)
 
 reproduce: setup ## Every table and figure of the paper
@@ -57,6 +57,9 @@ reproduce: setup ## Every table and figure of the paper
 
 ablation: setup ## One setting beside the full method, such as FEATURE_FILTER=false
 	@$(RELIAMATCH) notebook ablation $(PARAMETERS)
+
+tune: setup ## Equally many trials for each of METHODS, on validation data. TUNED=true then uses the winners
+	@$(RELIAMATCH) notebook tune $(PARAMETERS)
 
 publish: setup ## Add your finished runs to the shipped records, and redraw
 	@$(RELIAMATCH) publish --out $(LOCAL) --budget "$$BUDGET"

@@ -22,6 +22,7 @@ _EXPORTS = {
     "filters": ["Evidence", "Selection"],
     "loop": ["Loop", "observe"],
     "method": ["Batch", "Method", "Network"],
+    "own_data": ["register_dataset"],
     "recipes": ["methods", "recipe"],
     "engine.runtime": ["Runtime"],
 }

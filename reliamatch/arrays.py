@@ -1,6 +1,6 @@
 """The whole loop in one call, on arrays in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from reliamatch.data.training import TrainingData
 from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.history import History
 from reliamatch.engine.runtime import Runtime
+from reliamatch.engine.supervisor import Progress
 from reliamatch.errors import ReliaMatchError
 from reliamatch.filters import Filter
 from reliamatch.loop import Loop
@@ -17,11 +18,16 @@ from reliamatch.recipes import method_class, recipe
 FIXED = {
     "labels": "every label that you pass is used. Set the others to -1",
     "pool_imbalance": "it thins a benchmark's pool. Pass only the images that you want in yours",
+    "pool_unknown": "it changes a benchmark's pool. Pass the images that you want in yours",
+    "image_size": "it resizes a benchmark's images. Pass yours at the size that you want",
+    "features": "it embeds a benchmark. For a frozen network on your own images, use `reliamatch.photos.fit`",
+    "data_digest": "it is worked out from a benchmark's images",
+    "edited_code": "it is worked out from the package's code",
     "dataset": "it names a benchmark, which `reliamatch.run` trains on",
     "custom_filters": "pass your functions as filters=",
     "custom_method": "pass your method's id as method=",
 }
-AUGMENTATION = ["view", "shift", "operations", "magnitude", "colour", "cutout"]
+AUGMENTATION = ["view", "shift", "operations", "operation_chance", "translation", "magnitude", "colour", "cutout"]
 
 
 class Fitted(NamedTuple):
@@ -42,6 +48,7 @@ def fit(
     device: str | None = None,
     checkpoints: str | Path | None = None,
     time_limit: float | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
     flip: bool = False,
     **changes: Any,
 ) -> Fitted:
@@ -63,6 +70,8 @@ def fit(
         if name in idle:
             raise ReliaMatchError(f"{name}= cannot be used here: {idle[name]}.")
     settings = recipe(method, budget, "own", **changes | {"labels": len(data.labeled_ids), "flip": flip})
-    runtime = Runtime.detect(device)
-    loop = Loop(data, settings, filters=filters, runtime=runtime, checkpoints=checkpoints, time_limit=time_limit)
+    if settings.features:
+        raise ReliaMatchError(f"budget={budget!r} cannot be used here: {FIXED['features']}.")
+    watching: dict[str, Any] = {"checkpoints": checkpoints, "time_limit": time_limit, "on_progress": on_progress}
+    loop = Loop(data, settings, filters=filters, runtime=Runtime.detect(device), **watching)
     return Fitted(loop.finish(), loop.history)

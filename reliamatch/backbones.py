@@ -120,6 +120,30 @@ def tiny_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> Con
     return _network(layers, 64, pretrained, options)
 
 
+class FeatureHead(nn.Module):
+    """A linear classifier on features of length 1. They pass through unchanged, so the anchors live among them."""
+
+    GAIN = 12  # so that the usual learning rate makes it confident within a hundred steps
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.fc = nn.Linear(width, classes)
+
+    def get_classifier(self) -> nn.Module:
+        return self.fc
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return x
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return x if pre_logits else self.fc(self.GAIN * x)
+
+
+@register_model
+def feature_head(in_chans: int = 3, num_classes: int = 10, **_: Any) -> FeatureHead:
+    return FeatureHead(in_chans, num_classes)
+
+
 def create_backbone(name: str, shape: tuple[int, ...], classes: int, pretrained: bool, dropout: float) -> nn.Module:
     """Any timm model by name, for inputs of `shape`: (channels, height, width), or (width,) for feature vectors."""
     options: dict[str, Any] = {"num_classes": classes, "in_chans": shape[0], "drop_rate": dropout or None}

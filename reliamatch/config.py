@@ -69,6 +69,10 @@ class Settings(FilterSettings):
     dataset: str = "cifar10"
     labels: PositiveInt = 4000
     pool_imbalance: Annotated[float, Field(ge=1)] = 1.0  # thins a benchmark's pool: its first class over its last
+    pool_unknown: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of a benchmark's pool that is of other classes
+    image_size: Annotated[int, Field(ge=0, le=1024)] = 0  # the side that images are resized to. 0 is the data set's
+    data_digest: str = ""  # the fingerprint of a researcher's own data set
+    features: str = ""  # a pretrained timm network. The run then sees its frozen features in the place of the images
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     backbone: str = "wrn28_2"
     pretrained: bool = False
@@ -89,6 +93,7 @@ class Settings(FilterSettings):
     optimizer: Literal["sgd", "muon", "adamw"] = "sgd"
     learning_rate: PositiveFloat = 0.1
     muon_rate: PositiveFloat = 2.0  # Muon's relative step is this over the square root of the schedule's steps
+    head_rate: PositiveFloat = 1.0  # the classifier's learning rate, as a multiple of the others'
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     weight_decay: Amount = 5e-4
     schedule: Literal["cosine", "linear"] = "cosine"

@@ -12,9 +12,8 @@ ABOUT_THE_POOL = {
     *("method", "options", "custom_method", "edited_code", "unlabeled_batch", "pool_imbalance"),
     *("rounds", "first_round", "last_round", "restart", "permanent", "soft_labels", "class_weights", "labeled_share"),
 }
+# The settings of a strong view. Where there is none they are dropped too, so that more methods share one control.
 STRONG = {"operations", "operation_chance", "translation", "magnitude", "colour", "cutout"}
-# The settings that do not act on a view. They are dropped too, so that more methods share one control.
-IDLE: dict[View, set[str]] = {"plain": STRONG | {"flip", "shift"}, "weak": STRONG, "strong": set()}
 
 
 def strongest_view(settings: Settings) -> View:
@@ -29,9 +28,9 @@ def control(settings: Settings) -> Settings:
     """
     view = strongest_view(settings)
     batch_size = images_per_step(settings, method_class(settings.method))
-    kept = settings.model_dump(exclude=ABOUT_THE_POOL | IDLE[view])
-    kept.update(view=view, batch_size=batch_size)
-    return recipe("supervised", **kept)
+    kept = settings.model_dump(exclude=ABOUT_THE_POOL | (set() if view == "strong" else STRONG))
+    kept.update(view=view, batch_size=batch_size, dataset="own")  # its data set need not be at hand
+    return recipe("supervised", **kept).replace(dataset=settings.dataset)
 
 
 def augmentation(settings: Settings) -> str:

@@ -93,6 +93,7 @@ class Method(nn.Module):
     def __init__(self, settings: Settings, data: TrainingData, model: Classifier) -> None:
         super().__init__()
         self.settings, self.options, self.data = settings, settings.options, data
+        self.logged: dict[str, Tensor] = {}
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
@@ -103,6 +104,12 @@ class Method(nn.Module):
         """Eq. 13: cross-entropy on the labeled set, pseudo-labels included."""
         x, y = mixup(self.settings.mixup, batch.x, batch.y * batch.weight[:, None])
         return F.cross_entropy(net(x), y)
+
+    def log(self, name: str, value: Tensor) -> None:
+        """Keep a scalar from `loss` for the logs. It stays on the device until a point of the curve reads it."""
+        if name not in self.logged:
+            self.logged[name] = value.new_zeros((), dtype=torch.float32)
+        self.logged[name].copy_(value.detach())
 
     def refresh(self, embed: Embed, progress: float) -> None:
         """Work between steps that needs a pass over many images."""

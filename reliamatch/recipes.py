@@ -7,7 +7,7 @@ from typing import Any
 
 from reliamatch import baselines
 from reliamatch.config import Settings
-from reliamatch.data.benchmarks import DATASETS
+from reliamatch.data.catalog import DATASETS
 from reliamatch.errors import ReliaMatchError, check_name
 from reliamatch.filters import Filter
 from reliamatch.identity.own import describe, is_library_code
@@ -42,7 +42,20 @@ BUDGETS: dict[str, dict[str, Any]] = {
         "cutout": 0.25,
         "curve_points": 20,
     },
+    "frozen": {
+        "features": "vit_small_patch14_dinov2.lvd142m",
+        "backbone": "feature_head",
+        "images": 102_400,
+        "batch_size": 256,
+        "rounds": 4,
+        "first_round": 1,
+        "view": "plain",
+        "pool_view": "plain",
+        "curve_points": 4,
+    },
 }
+# With `pretrained`, unless an optimizer is chosen. SGD's large steps and Muon's rescaling would undo the pretraining.
+PRETRAINED = {"optimizer": "adamw", "learning_rate": 1e-4, "head_rate": 30, "weight_decay": 0.05, "warmup": 0.1}
 
 # reliamatch-plus: one schedule with no restart, and soft labels for the whole pool, drawn anew each round.
 PLUS: dict[str, Any] = {
@@ -69,6 +82,7 @@ PLUS_BY_BUDGET: dict[str, dict[str, Any]] = {
     "short": PLUS_LONG | {"rounds": 36, "first_round": 3},
     "cpu": PLUS_BRIEF | {"rounds": 6, "batch_size": 256},
     "demo": PLUS_BRIEF | {"rounds": 12},
+    "frozen": PLUS_BRIEF | {"rounds": 8},
 }
 
 
@@ -104,7 +118,7 @@ def method_class(name: str) -> type[Method]:
 
 def title(method: str) -> str:
     """A method's name in tables."""
-    return method_class(method).title
+    return getattr(method_class(method), "title", method)
 
 
 def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None = None, **changes: Any) -> Settings:
@@ -116,13 +130,16 @@ def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None
     dataset = dataset or values.get("dataset", "cifar10")
     if dataset != "own":
         known = DATASETS[check_name("data set", dataset, DATASETS)]
-        values |= {"labels": known.labels, "flip": known.flip, "shift": known.shift}
+        values |= {"labels": known.labels, "flip": known.flip, "shift": known.shift, "data_digest": known.digest}
     options = changes.pop("options", {})
     values |= changes | {"method": method, "budget": budget, "dataset": dataset}
     base = Settings(**values)
     if budget == "paper":  # the first round is 750 epochs of the labels, as the default is of CIFAR-10's
         base = base.replace(first_round=round(Settings().first_round * base.labels / Settings().labels, 4))
-    settings = method_class(method).configure(base).replace(**changes)
+    settings = method_class(method).configure(base)
+    if base.pretrained and "optimizer" not in changes:
+        settings = settings.replace(**PRETRAINED)
+    settings = settings.replace(**changes)
     for name in options:
         check_name(f"option of {method}", name, settings.options)
     return settings.replace(options=settings.options | options)

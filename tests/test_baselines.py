@@ -211,7 +211,7 @@ def test_the_docs_list_every_baseline():
 
 
 def test_the_example_of_an_own_method_runs_and_beats_its_control(tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / "own-method.md").read_text(encoding="utf-8"), re.DOTALL)
+    code = "".join(re.findall(r"```python\n(.*?)```", (DOCS / "own-method.md").read_text(encoding="utf-8"), re.S))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(BUDGETS["demo"], "images", 32_000)
     monkeypatch.setattr(Method, "registry", dict(Method.registry))

@@ -114,9 +114,31 @@ def test_flexmatch_lowers_the_threshold_of_classes_not_yet_learned():
     example.check([U, V], LABELED + cross_entropy(hard(p(U)), p(V)).mean())  # every threshold starts at 0
     # Now classes 0 and 1 have one confident image each, and two images have none: b = 1/2, 1/2 and 0.
     edge = 0.95 * 0.5 / 1.5
-    confidence, labels = tensor([edge + 0.01, edge - 0.01, edge - 0.01, 0.01]), torch.tensor([0, 0, 1, 2])
+    probabilities = tensor([[edge + 0.01, 0, 0], [edge - 0.01, 0, 0], [0, edge - 0.01, 0], [0, 0, 0.01]])
     for _ in range(2):  # unconfident predictions change no count
-        assert example.method.accepts(confidence, labels, torch.arange(3, 7)).tolist() == [True, False, False, True]
+        assert example.method.weights(probabilities, torch.arange(3, 7)).tolist() == [True, False, False, True]
+
+
+def test_freematch():
+    example = Example("freematch", rate=0.9, fairness=0.5)
+    threshold, mean, votes = (0.1 / 3 + 0.9 * now for now in (p(U).max(1).mean(), p(U).mean(0), hard(p(U)).mean(0)))
+    accepted = p(U).max(1) >= threshold * (mean / mean.max())[p(U).argmax(1)]
+    assert 0 < accepted.sum() < 4
+    strong, wanted = p(V)[accepted], mean / votes / (mean / votes).sum()
+    now = np.divide(strong.mean(0), hard(strong).mean(0), out=np.zeros(3), where=hard(strong).any(0))
+    fairness = wanted @ np.log(now / now.sum() + 1e-12)
+    example.check([U, V], LABELED + (accepted * cross_entropy(hard(p(U)), p(V))).mean() + 0.5 * fairness)
+    assert example.method.logged["pool_share"] == accepted.mean()
+
+
+def test_softmatch():
+    example, mean, variance = Example("softmatch", rate=0.5), 1 / 3, 1
+    for weak, shares in (U, p(U).mean(0)), (-U, (p(U).mean(0) + p(-U).mean(0)) / 2):
+        confidence = (p(weak) / shares).max(1) / (p(weak) / shares).sum(1)
+        mean, variance = (mean + confidence.mean()) / 2, (variance + confidence.var(ddof=1)) / 2
+        weights = np.exp(-(np.minimum(confidence - mean, 0) ** 2) / (2 * variance / 4))
+        example.check([weak, V], LABELED + (weights * cross_entropy(hard(p(weak)), p(V))).mean())
+    assert weights.min() < 0.99
 
 
 def test_pi_model_trains_both_views():

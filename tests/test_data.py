@@ -1,5 +1,7 @@
 import pickle
+import struct
 import urllib.error
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import scipy.io
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torchvision import datasets
 
 from reliamatch import ReliaMatchError, TrainingData, load_benchmark
@@ -50,6 +53,40 @@ def test_a_long_tail_thins_only_the_pool(digits):
     assert thinned.data.images[thinned.data.labeled_ids].equal(digits.data.images[digits.data.labeled_ids])
 
 
+@given(st.floats(0.1, 0.7), st.sampled_from([1, 20]))
+def test_unknown_classes_make_up_their_share_of_the_pool_and_are_nowhere_else(share, imbalance):
+    benchmark = load_benchmark("digits", pool_imbalance=imbalance, pool_unknown=share)
+    data, strangers = benchmark.data, benchmark.true_labels == benchmarks.UNKNOWN_CLASS
+    assert strangers[data.pool_ids].float().mean() == pytest.approx(share, abs=0.01)
+    assert not strangers[data.labeled_ids].any() and len(data.classes) == 10 - np.ceil(round(10 * share, 6))
+    for labels in data.labels[data.labeled_ids], data.validation.labels, benchmark.test.labels:
+        assert labels.unique().tolist() == list(range(len(data.classes)))
+
+
+def test_the_other_built_in_sets_are_read_from_their_official_layouts(tmp_path, monkeypatch):
+    labels = np.arange(40, dtype=np.uint8) % 2
+    (raw := tmp_path / "FashionMNIST" / "raw").mkdir(parents=True)
+    (binary := tmp_path / "stl10_binary").mkdir()
+    for part in "train", "t10k":
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4i", 2051, 40, 28, 28) + labels.repeat(784).tobytes()
+        )
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 40) + labels.tobytes())
+    for part in "train", "test", "unlabeled":
+        labels.repeat(3 * 96 * 96).tofile(binary / f"{part}_X.bin")
+        (labels + 1).tofile(binary / f"{part}_y.bin")
+    (binary / "class_names.txt").write_text("airplane\nbird\n")
+    for number, label in enumerate(labels.tolist()):
+        (folder := tmp_path / "eurosat" / "2750" / f"class{label}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (64, 64), (label,) * 3).save(folder / f"{number}.png")
+    monkeypatch.setattr(datasets.stl10, "check_integrity", lambda *_: True)
+    for name, sizes in {"fashion-mnist": (40, 40, 0), "stl10": (80, 40, 40), "eurosat": (32, 8, 0)}.items():
+        train, test, _ = benchmarks.read_dataset(name, tmp_path)
+        assert (len(train.labels), len(test.labels), int((train.labels == -1).sum())) == sizes
+        assert train.images.shape[-1] == benchmarks.DATASETS[name].side
+        assert train.images[:, 0, 0, 0].long()[train.labels >= 0].equal(train.labels[train.labels >= 0])
+
+
 @pytest.fixture
 def generated(tmp_path, monkeypatch):
     """Small files in the official formats. Image i is red i, green 200, blue its label."""
@@ -69,7 +106,7 @@ def generated(tmp_path, monkeypatch):
     for module in datasets.cifar, datasets.svhn, datasets.utils:
         monkeypatch.setattr(module, "check_integrity", lambda *_: True)
     for name in "cifar10", "cifar100", "svhn":
-        monkeypatch.setitem(benchmarks.DATASETS, name, benchmarks.Dataset(name, 20, 10, False))
+        monkeypatch.setitem(benchmarks.DATASETS, name, replace(benchmarks.DATASETS[name], labels=20, validation=10))
     return tmp_path
 
 

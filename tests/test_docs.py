@@ -1,6 +1,7 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import nbformat
@@ -8,16 +9,18 @@ import papermill
 import pytest
 
 from reliamatch import recipes
+from reliamatch.data.catalog import DATASETS
 from reliamatch.experiments.notebooks import ThisInterpreter
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "paper_results" / "README.md"]
 
 
-@pytest.mark.parametrize(("page", "lines"), [("python.md", 4), ("tuning.md", 1)])
+@pytest.mark.parametrize(("page", "lines"), [("python.md", 4), ("tuning.md", 1), ("data-sets.md", 1)])
 def test_the_examples_run(page, lines, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(recipes.BUDGETS["demo"], "images", 12_000)
+    monkeypatch.setitem(DATASETS, "noise", replace(DATASETS["digits"], digest="so that it is removed again"))
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)), {})
     assert len(capsys.readouterr().out.splitlines()) >= lines
 

@@ -36,6 +36,13 @@ def test_sgd_is_nesterov_with_weight_decay():
     assert weight.item() == pytest.approx(0.5475)
 
 
+def test_the_head_can_have_a_larger_rate():
+    body, head = (torch.tensor([1.0], requires_grad=True) for _ in range(2))
+    settings = Settings(optimizer="adamw", learning_rate=0.01, head_rate=10, weight_decay=0)
+    Optimizer([body, head], settings, CPU, [head]).step(body + head, torch.tensor(0.5), None)
+    assert [body.item(), head.item()] == pytest.approx([0.995, 0.95])
+
+
 def test_the_schedule():
     progress = torch.tensor([0, 0.05, 0.5, 1])
     assert rate_factor(progress, Settings()).tolist() == pytest.approx([1, 0.993844, 0.5, 0], abs=1e-6)

@@ -57,6 +57,10 @@ def test_each_ablation_gets_files_of_its_own():
         ({"FEATURE_FILTER": "flase"}, "feature_filter='flase'"),
         ({"CHANGES": "tau0"}, "such as 'tau0=0.9"),
         ({"SETTINGS": "seed=3"}, "Unknown setting 'seed'"),
+        ({"SETTINGS": "options.rate=1"}, "applies to none"),
+        ({"SETTINGS": "fixmatch.ema=0.1"}, "applies to none"),
+        ({"METHODS": "nowhere.py:Mine"}, "a file that exists"),
+        ({"TUNED": "true"}, "has not been tuned"),
         ({"SEEDS": "0"}, "seeds='0'"),
         ({"TIME_LIMIT": "soon"}, "90s, 10m or 2h"),
         ({"FILTERS": "nowhere.py:f"}, "a file that exists"),
@@ -87,6 +91,13 @@ def test_changed_settings_keep_each_row_what_its_name_says():
     asked = Parameters(budget="cpu", methods="reliamatch,fixmatch,supervised", settings="rounds=4, labels=250")
     (_, ours), (_, fixmatch), (_, alone) = load("table1").rows(asked)[:3]
     assert [ours.rounds, fixmatch.rounds, alone.rounds, ours.labels] == [4, 1, 1, 250] and alone == control(ours)
+
+
+def test_a_setting_can_be_for_every_method_for_those_with_an_option_or_for_one():
+    changes = "fixmatch.ema=0.5, ema=0.25, options.weight=3, pi-model.options.weight=4"
+    asked = Parameters(budget="demo", methods="fixmatch,pi-model,reliamatch", settings=changes)
+    found = [(settings.ema, settings.options.get("weight")) for _, settings in load("table1").rows(asked)]
+    assert found == [(0.5, 3), (0.25, 4), (0.25, None)]
 
 
 def test_the_report_takes_three_seeds_of_a_row_before_the_next():

@@ -16,7 +16,7 @@ from reliamatch.experiments import CHECKOUT, SHIPPED, cells, notebooks, publish
 from reliamatch.experiments.results import Results
 
 TINY = {"BUDGET": "demo", "SEEDS": "1", "SETTINGS": "images=3200, curve_points=4", "DEVICES": "cpu"}
-TARGETS = [name for name, path in cells.experiments().items() if cells.declared(path)]
+TARGETS = [name for name, path in cells.experiments().items() if "SEEDS" in cells.declared(path)]
 OWN_FILTER = "def every_other(features, probabilities, anchors):\n    return probabilities.argmax(dim=1) % 2 == 0\n"
 
 
@@ -44,7 +44,7 @@ def out(tmp_path_factory):
     return tmp_path_factory.mktemp("results")
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "tune"])
 def test_papermill_and_make_know_every_parameter(target):
     declared = cells.declared(cells.source(target))
     assert list(papermill.inspect_notebook(str(cells.source(target)))) == [*declared, "_declared"]
@@ -78,6 +78,20 @@ def test_the_ablation_notebook_takes_a_switch_and_a_filter_from_a_file(out):
     assert changed["row"].startswith("feature_filter=false, custom_filters=every_other:") and changed["change"]
     removals = ran["removals"](ran["mine"]).loc[("digits", changed["row"])]
     assert removals.index.tolist() == ["pool", "confidence", "every_other"]
+
+
+def test_an_ablation_on_validation_data_leaves_the_test_set_alone(tmp_path):
+    ran = run_cells("ablation", **TINY, OUT=str(tmp_path), TAU0=0.5, CONFIDENCE_CONTROL=False, SCORE="validation")
+    assert [found.test_error for found in read_records(tmp_path)] == [None] * 3
+    page = (tmp_path / "demo" / f"{ran['name']}.md").read_text(encoding="utf-8")
+    assert page.startswith("# Validation error") and f"{ran['mine'].validation_error[1]:.2f}" in page
+
+
+def test_the_tuning_notebook_gives_the_labels_alone_as_many_trials(tmp_path):
+    run_cells("tune", BUDGET="demo", SETTINGS="images=3200", OUT=str(tmp_path), TRIALS=2, METHODS="pi-model")
+    assert [row["Method"] for row in rows(tmp_path / "demo" / "tune.csv")] == ["Π model"] * 2 + [
+        "Labeled images only"
+    ] * 2
 
 
 def test_one_more_line_in_a_cell_is_one_more_row_of_table3(out):

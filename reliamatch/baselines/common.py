@@ -33,6 +33,11 @@ def epochs(method: Method) -> int:
     return max(FEWEST_REFRESHES, math.ceil(steps * method.settings.unlabeled_batch / len(method.data.pool_ids)))
 
 
+def running_rate(settings: Settings, method: type[Method]) -> float:
+    """The step of a running mean over batches: the sources' 0.001, or more if that would span over 2% of the run."""
+    return round(min(1, max(0.001, 50 * images_per_step(settings, method) / settings.images)), 4)
+
+
 def together(net: Network, *images: Tensor) -> tuple[Tensor, ...]:
     """The logits of each group of images, from one pass, so that all are normalized alike."""
     return net(torch.cat(images)).split([len(group) for group in images])

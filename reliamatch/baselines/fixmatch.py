@@ -36,10 +36,20 @@ class FixMatch(Method):
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         labeled, weak, strong = together(net, batch.x, *batch.views)
-        confidence, labels = weak.detach().softmax(dim=1).max(dim=1)
-        unlabeled = F.cross_entropy(strong, labels, reduction="none") * self.accepts(confidence, labels, batch.pool_ids)
-        return F.cross_entropy(labeled, batch.y) + self.options["weight"] * unlabeled.mean()
+        probabilities = weak.detach().softmax(dim=1)
+        weights = self.weights(probabilities, batch.pool_ids)
+        self.log("pool_share", weights.float().mean())
+        unlabeled = F.cross_entropy(strong, probabilities.max(dim=1).indices, reduction="none") * weights
+        return (
+            F.cross_entropy(labeled, batch.y)
+            + self.options["weight"] * unlabeled.mean()
+            + self.penalty(strong, weights)
+        )
 
-    def accepts(self, confidence: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
-        """Which pseudo-labels count."""
-        return confidence >= self.options["threshold"]
+    def weights(self, probabilities: Tensor, ids: Tensor) -> Tensor:
+        """How much each pseudo-label counts."""
+        return probabilities.amax(dim=1) >= self.options["threshold"]
+
+    def penalty(self, strong: Tensor, weights: Tensor) -> Tensor | float:
+        """A further term on the strong views' logits. FixMatch has none."""
+        return 0

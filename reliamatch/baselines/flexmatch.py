@@ -23,10 +23,11 @@ class FlexMatch(FixMatch):
         classes = len(data.classes)
         self.learned = torch.nn.Buffer(torch.full_like(data.labels, classes + 1).index_fill(0, data.pool_ids, classes))
 
-    def accepts(self, confidence: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
+    def weights(self, probabilities: Tensor, ids: Tensor) -> Tensor:
+        confidence, labels = probabilities.max(dim=1)
         counts = self.learned.new_zeros(len(self.data.classes) + 2)
         counts.index_add_(0, self.learned, torch.ones_like(self.learned))
         effect = counts[labels] / counts[:-1].max()  # "none yet" takes part, which is the thresholds' warm-up
-        confident = super().accepts(confidence, labels, ids)
+        confident = super().weights(probabilities, ids)
         self.learned.index_copy_(0, ids, torch.where(confident, labels, self.learned[ids]))
         return confidence >= self.options["threshold"] * effect / (2 - effect)

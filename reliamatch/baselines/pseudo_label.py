@@ -24,5 +24,7 @@ class PseudoLabel(Method):
     def loss(self, net: Network, batch: Batch) -> Tensor:
         labeled, pool = together(net, batch.x, *batch.views)
         confidence, labels = pool.detach().softmax(dim=1).max(dim=1)
-        own = F.cross_entropy(pool, labels, reduction="none") * (confidence > self.options["threshold"])
+        confident = confidence > self.options["threshold"]
+        self.log("pool_share", confident.float().mean())
+        own = F.cross_entropy(pool, labels, reduction="none") * confident
         return F.cross_entropy(labeled, batch.y) + ramped_weight(batch.progress, self.options) * own.mean()

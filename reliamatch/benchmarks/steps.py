@@ -13,7 +13,7 @@ import torch
 
 from reliamatch.benchmarks import contenders
 from reliamatch.config import Settings
-from reliamatch.data.benchmarks import read_dataset
+from reliamatch.data.catalog import read_dataset
 from reliamatch.data.training import UNLABELED, TrainingData
 from reliamatch.engine.runtime import Runtime
 from reliamatch.experiments.cost import images_per_second

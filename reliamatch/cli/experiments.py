@@ -23,14 +23,23 @@ def queue(
             "needs. Default: the paper's six."
         ),
     ] = None,
-    budget: Annotated[str, typer.Option(help="paper, short, cpu or demo. auto is paper on a GPU, else cpu.")] = "auto",
+    budget: Annotated[
+        str, typer.Option(help="paper, short, cpu, demo or frozen. auto is paper on a GPU, else cpu.")
+    ] = "auto",
     seeds: Annotated[int | None, typer.Option(help="How many. Default: 5, or 3 at the cpu budget.")] = None,
-    datasets: Annotated[str, typer.Option(help="Such as cifar10,svhn. Default: each target's own.")] = "",
-    methods: Annotated[str, typer.Option(help="Ids with commas, or all. Their controls are added.")] = "",
+    datasets: Annotated[
+        str, typer.Option(help="Names, folders or .npz files, with commas. Default: each target's own.")
+    ] = "",
+    methods: Annotated[
+        str, typer.Option(help="Ids or FILE.py:CLASS with commas, or all. Their controls are added.")
+    ] = "",
     settings: Annotated[str, typer.Option(help="Changes to every method, such as 'images=2000000, rounds=3'.")] = "",
     method: Annotated[str, typer.Option(help="The method that the ablation target changes.")] = "reliamatch",
     changes: Annotated[str, typer.Option(help="Ablations, parted by semicolons: 'tau0=0.9; alpha=0.5'.")] = "",
     confidence_control: Annotated[bool, typer.Option(help="Add the confidence-only control to ablations.")] = True,
+    score: Annotated[str, typer.Option(help="With validation, no run evaluates the test set.")] = "test",
+    tuned: Annotated[bool, typer.Option("--tuned", help="Give each method the winner of `make tune`.")] = False,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write logs into the folder logs of OUT.")] = False,
     data: Annotated[Path, typer.Option(help="The folder of the data sets.")] = Path("data"),
     out: Out = LOCAL,
     shipped: Annotated[bool, typer.Option("--shipped", help="Count the shipped records as done.")] = False,

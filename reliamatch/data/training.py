@@ -143,6 +143,11 @@ def _pair(images: Any, labels: Any) -> Labeled:
     images, labels = as_images(images), _as_array(labels)
     if labels.shape != (len(images),):
         raise ReliaMatchError(f"There are {len(images)} images, but the labels have shape {labels.shape}.")
+    return Labeled(images, signed_labels(labels))
+
+
+def signed_labels(labels: np.ndarray) -> Tensor:
+    """Checked integers, with -1 for an unlabeled image."""
     if labels.dtype.kind not in "iu" or labels.min() < UNLABELED:
         raise ReliaMatchError("Labels must be integers from 0, with -1 for an unlabeled image.")
     signed = labels.astype(np.int64)
@@ -154,4 +159,4 @@ def _pair(images: Any, labels: Any) -> Labeled:
                 "Convert them with labels.astype(int), and then give the unlabeled images -1."
             )
         signed[labels == top] = UNLABELED
-    return Labeled(images, torch.from_numpy(signed))
+    return torch.from_numpy(signed)

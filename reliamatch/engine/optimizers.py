@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,9 +22,11 @@ def rate_factor(progress: Tensor, settings: Settings) -> Tensor:
 class Optimizer:
     """Nesterov SGD or AdamW on every parameter, or Muon on the inner convolutions and SGD on the rest."""
 
-    def __init__(self, parameters: list[Tensor], settings: Settings, runtime: Runtime) -> None:
+    def __init__(
+        self, parameters: list[Tensor], settings: Settings, runtime: Runtime, head: Collection[Tensor] = ()
+    ) -> None:
         self.parameters, self.settings = parameters, settings
-        self.rate = torch.zeros((), device=runtime.device)
+        self.rate, self.head_rate = (torch.zeros((), device=runtime.device) for _ in range(2))
 
         by_rows: dict[int, list[Tensor]] = defaultdict(list)
         rest: list[Tensor] = []
@@ -31,13 +35,17 @@ class Optimizer:
             (by_rows[len(parameter)] if inner else rest).append(parameter)
         self.muons = [Muon(weights, settings.momentum, runtime.half_precision) for weights in by_rows.values()]
 
+        faster = set(head)
+        groups: list[dict[str, Any]] = [{"params": [parameter for parameter in rest if parameter not in faster]}]
+        if faster:
+            groups.append({"params": [parameter for parameter in rest if parameter in faster], "lr": self.head_rate})
         self.plain: torch.optim.Optimizer
         if settings.optimizer == "adamw":
             decay, capturable = settings.weight_decay, runtime.graphs
-            self.plain = torch.optim.AdamW(rest, self.rate, weight_decay=decay, fused=True, capturable=capturable)
+            self.plain = torch.optim.AdamW(groups, self.rate, weight_decay=decay, fused=True, capturable=capturable)
         else:
             self.plain = torch.optim.SGD(
-                rest, self.rate, settings.momentum, weight_decay=settings.weight_decay, nesterov=True, fused=True
+                groups, self.rate, settings.momentum, weight_decay=settings.weight_decay, nesterov=True, fused=True
             )
         # One step at rate 0 makes torch allocate its state, which from here on is only changed in place.
         for parameter in rest:
@@ -58,6 +66,8 @@ class Optimizer:
             parameter.grad = None
         loss.backward()
         torch.mul(factor, self.settings.learning_rate, out=self.rate)
+        if len(self.plain.param_groups) > 1:
+            torch.mul(self.rate, self.settings.head_rate, out=self.head_rate)
         self.plain.step()
         for muon in self.muons:
             muon.step(muon_factor * self.settings.muon_rate)

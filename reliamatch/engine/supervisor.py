@@ -29,6 +29,7 @@ class Progress(NamedTuple):
     images: int
     total_images: int
     validation_error: float | None  # the latest one measured
+    scalars: dict[str, float]  # at a point of the curve: loss, validation_error, pool_share, and what the method logs
 
 
 def first_round_path(folder: Path, settings: Settings, fingerprint: str) -> Path:
@@ -116,12 +117,12 @@ class Supervisor:
         every = math.ceil(trainer.total_steps / trainer.settings.curve_points)
         with _held_signals() as signals:
             for _ in trainer.train(history.labeled, span, every):
-                finished = trainer.step == span.steps.stop
+                finished, scalars = trainer.step == span.steps.stop, {}
                 if finished or (trainer.step % every == 0 and span.steps.stop - trainer.step > every / 2):
-                    self._add_curve_point()
+                    scalars = self._add_curve_point()
                 if finished and not history.rounds and trainer.settings.rounds > 1:
                     self._save(self.first_round)
-                self._report()
+                self._report(scalars)
                 now = time.monotonic()
                 late = now >= self.deadline and trainer.step < trainer.total_steps
                 if signals or late or now - self.saved_at >= CHECKPOINT_SECONDS:
@@ -140,7 +141,7 @@ class Supervisor:
         before, self.mark = self.mark, time.monotonic()
         self.history.seconds[activity] = self.history.seconds.get(activity, 0.0) + self.mark - before
 
-    def _add_curve_point(self) -> None:
+    def _add_curve_point(self) -> dict[str, float]:
         trainer, history = self.trainer, self.history
         self._charge("steps")
         loss, validation = trainer.mean_loss(), trainer.data.validation
@@ -155,13 +156,17 @@ class Supervisor:
                 "validation_error": error,
             }
         )
+        share = (len(history.labeled.ids) - history.labeled.given) / max(1, len(trainer.data.pool_ids))
+        scalars = {"loss": loss, "validation_error": error, "pool_share": None if trainer.method.views else share}
+        scalars |= {name: value.item() for name, value in trainer.method.logged.items()}
+        return {name: value for name, value in scalars.items() if value is not None}
 
-    def _report(self) -> None:
+    def _report(self, scalars: dict[str, float]) -> None:
         if self.on_progress:
             trainer, history = self.trainer, self.history
             images, total = (steps * trainer.images_per_step for steps in (trainer.step, trainer.total_steps))
             error = history.curve[-1]["validation_error"] if history.curve else None
-            self.on_progress(Progress(len(history.rounds) + 1, images, total, error))
+            self.on_progress(Progress(len(history.rounds) + 1, images, total, error, scalars))
 
     def _save(self, path: Path | None) -> None:
         if path is not None:

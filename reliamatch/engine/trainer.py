@@ -53,7 +53,8 @@ class Trainer:
         self.model, self.method = model.place(runtime), method_module.to(runtime.device)
         self.average = copy.deepcopy(self.model).requires_grad_(False) if settings.ema else None
         parameters: list[Tensor] = [*self.model.parameters(), *self.method.parameters()]
-        self.optimizer = Optimizer([p for p in parameters if p.requires_grad], settings, runtime)
+        head = self._head() if settings.head_rate != 1 else []
+        self.optimizer = Optimizer([p for p in parameters if p.requires_grad], settings, runtime, head)
         self.take_step = Step(Network(self.model, self.average), self.method, self.optimizer, runtime)
         self.step = 0  # the number of the next step
         self.loss_steps = 0  # steps since `mean_loss` was last read
@@ -65,6 +66,10 @@ class Trainer:
             model = Classifier(settings.backbone, shape, data.classes, settings.pretrained, settings.dropout)
             model.scale_like(data.images[data.labeled_ids], settings.pretrained)
             return model, self.method_class(settings, data, model)
+
+    def _head(self) -> list[Tensor]:
+        found = self.model.backbone.get_classifier()  # distilled networks have two
+        return [weight for layer in (found if isinstance(found, tuple) else [found]) for weight in layer.parameters()]
 
     def _check_shape(self, model: Classifier) -> None:
         try:

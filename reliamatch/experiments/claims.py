@@ -5,7 +5,8 @@ from typing import Literal
 
 import pandas as pd
 
-from reliamatch.data.benchmarks import DATASETS
+from reliamatch.config import Settings
+from reliamatch.data.catalog import DATASETS
 from reliamatch.experiments.frames import EVIDENCE, against
 from reliamatch.experiments.table import NOT_RUN, Table, change, interval, spread
 
@@ -69,10 +70,10 @@ def verdicts(claims: Sequence[dict[str, str]], title: str = "What that means for
 
 
 def quoted(runs: pd.DataFrame, published: Published, by: str = "method") -> pd.Series:
-    """The paper's value for each run. It belongs to the paper's data set and label count."""
+    """The paper's value for each run. It belongs to the paper's data and label count, trained from scratch."""
     values = [
-        published.get(name, {}).get(dataset, "-") if labels == DATASETS[dataset].labels else "-"
-        for name, dataset, labels in zip(runs[by], runs.dataset, runs.labels, strict=True)
+        published.get(name, {}).get(dataset, "-") if usual else "-"
+        for name, dataset, usual in zip(runs[by], runs.dataset, runs.settings.map(_is_the_papers_task), strict=True)
     ]
     return pd.Series(values, runs.index)
 
@@ -101,6 +102,11 @@ def ranking_claims(runs: pd.DataFrame, published: Published, network: str) -> It
             yield line | {
                 f"At {b}": f"{line[f'At {b}']}, against {row}" for b, row in best.groupby("budget").row.first().items()
             }
+
+
+def _is_the_papers_task(settings: Settings) -> bool:
+    other = settings.pretrained or settings.features or settings.image_size or settings.pool_unknown
+    return settings.labels == DATASETS[settings.dataset].labels and not other
 
 
 def _mean(text: str) -> float:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from reliamatch.config import Settings
+from reliamatch.data.catalog import DATASETS
 from reliamatch.data.training import TrainingData
 from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.trainer import Trainer
@@ -39,7 +40,7 @@ class Costs:
         if recorded := estimate(settings, self.timed):
             return recorded
         shape = _shape(settings)
-        if self.probe and shape not in self.probed:
+        if self.probe and not settings.features and shape not in self.probed:
             self.probed[shape] = _probe(settings, self.runtime)
         pace = self.probed.get(shape)
         return pace and settings.images * pace
@@ -67,12 +68,12 @@ def duration(seconds: float) -> str:
 
 def _shape(settings: Settings) -> tuple[str, int]:
     """The network, and the side of its images."""
-    return settings.backbone, 8 if settings.dataset == "digits" else 32
+    return settings.backbone, settings.image_size or getattr(DATASETS.get(settings.dataset), "side", 0)
 
 
 def _probe(settings: Settings, runtime: Runtime) -> float | None:
     """Seconds for each image in uncompiled supervised steps on blank images, so nothing has to be downloaded."""
-    (_, side), count = _shape(settings), 2048
+    (_, side), count = _shape(settings), 256
     images = torch.zeros(count, 1 if side == 8 else 3, side, side, dtype=torch.uint8)
     data = TrainingData(images, torch.arange(count) % 2, ("even", "odd"))
     batch = settings.batch_size if runtime.device.type == "cuda" else min(settings.batch_size, 128)

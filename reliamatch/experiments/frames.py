@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from reliamatch.config import Settings
-from reliamatch.data.benchmarks import DATASETS
+from reliamatch.data.catalog import DATASETS
 from reliamatch.engine.storage import write_atomically
 from reliamatch.experiments import results as stored
 from reliamatch.experiments.cost import training_seconds
@@ -35,8 +35,7 @@ def of(rows: Rows, results: Results, seeds: int = 2**32, asked: Parameters | Non
 
     lines: dict[tuple[str, int], dict[str, Any]] = {}
     for name, settings in rows:
-        data = f"{DATASETS[settings.dataset].title}, {settings.labels:,} labels"
-        line = {"row": name, "data": data, "network": NETWORKS.get(settings.backbone, settings.backbone)}
+        line = {"row": name, "data": _data(settings), "network": _network(settings)}
         line |= settings.model_dump(include={"budget", "dataset", "labels", "method"})
         records, controls = found(settings), found(control_of(settings))
         for seed in records or [0]:
@@ -46,6 +45,20 @@ def of(rows: Rows, results: Results, seeds: int = 2**32, asked: Parameters | Non
             )
     columns = [*ROW, "dataset", "labels", "method", "seed", *MEASURED, "device", "settings", "record"]
     return pd.DataFrame(lines.values(), columns=columns).astype(dict.fromkeys(MEASURED, float))
+
+
+def _data(settings: Settings) -> str:
+    dataset = DATASETS.get(settings.dataset)  # a record can outlive its data set
+    side = settings.image_size or (dataset.side if dataset and dataset.digest and not settings.features else 0)
+    name = dataset.title if dataset else settings.dataset
+    return f"{name}{f' at {side} pixels' if side else ''}, {settings.labels:,} labels"
+
+
+def _network(settings: Settings) -> str:
+    if settings.features:
+        return f"pretrained {settings.features}, frozen"
+    name = NETWORKS.get(settings.backbone, settings.backbone)
+    return f"pretrained {name}" if settings.pretrained else name
 
 
 def _measured(record: Record, control: Record | None) -> dict[str, Any]:
@@ -84,6 +97,12 @@ def own(rows: Rows, queue: Queue) -> pd.DataFrame:
     runs.attrs["remarks"] = remarks = [asked.budget_notice]
     if asked.settings:
         remarks.append(f"Changed from each method's recipe: {spell(asked.settings)}.")
+    if asked.tuned:
+        changed = "; ".join(
+            f"{run.row}: {spell(changes_from_recipe(run.settings)) or 'none'}"
+            for run in runs.drop_duplicates(ROW).itertuples()
+        )
+        remarks.append(f"Tuned on validation data. Changes from the recipes: {changed}.")
     if asked.shipped:
         reused = sum(1 for run in queue.runs if stored.shipped().find(run) and not mine.find(run))
         remarks.append(f"Shipped records were reused on request, for {reused} of the {len(queue.runs)} runs.")
@@ -107,10 +126,10 @@ def every_run(records: Iterable[Record]) -> pd.DataFrame:
     return table.sort_values(["budget", "dataset", "backbone", "labels", "method", "changes", "seed"])
 
 
-def against(runs: pd.DataFrame, row: str) -> pd.Series:
-    """Each run's test error less that of `row` with the same seed, data and budget."""
+def against(runs: pd.DataFrame, row: str, error: str = "test_error") -> pd.Series:
+    """Each run's error less that of `row` with the same seed, data and budget."""
     same = [runs[name] for name in ("data", "budget", "network", "seed")]
-    return runs.test_error - runs.test_error.where(runs.row == row).groupby(same).transform("first")
+    return runs[error] - runs[error].where(runs.row == row).groupby(same).transform("first")
 
 
 def stages(runs: pd.DataFrame) -> pd.DataFrame:

@@ -56,7 +56,7 @@ def panels(
 ) -> tuple[Figure, list[tuple[Any, pd.DataFrame]]]:
     """A captioned figure. Each data set and budget that has runs gets a line of axes, paired with those runs."""
     names = runs.row.map(lambda name: textwrap.fill(name, 50).replace("$", r"\$"))  # or it would be mathematics
-    parts = [part for _, part in runs.assign(row=names).dropna(subset="test_error").groupby(list(by), sort=False)]
+    parts = [part for _, part in runs.assign(row=names).dropna(subset="record").groupby(list(by), sort=False)]
     figure = Figure((7.5 if columns == 1 else 5 * columns, 0.5 + height * max(0.3, len(parts))), layout="constrained")
     figure.supxlabel(textwrap.fill(caption(runs).replace("$", r"\$"), int(15 * figure.get_figwidth())), fontsize=8)
     if not parts:

@@ -1,19 +1,22 @@
 """What a user asks for, through make, papermill, a notebook or the command line, checked before anything trains."""
 
+import json
+import os
 import re
-import runpy
 from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from reliamatch.config import Settings, Validated
 from reliamatch.controls import control
-from reliamatch.data.benchmarks import DATASETS
+from reliamatch.data.catalog import DATASETS
 from reliamatch.engine.runtime import usable_devices
+from reliamatch.engine.storage import check_format
 from reliamatch.errors import ReliaMatchError, check_name
-from reliamatch.experiments import CHECKOUT, LOCAL, SHIPPED
+from reliamatch.experiments import LOCAL, SHIPPED, sources
+from reliamatch.experiments.sources import project_path
 from reliamatch.recipes import BUDGETS, methods, recipe, with_own_code
 
 # Settings that an ablation takes as parameters of their own.
@@ -27,7 +30,18 @@ SWITCHES = [
     "tau0",
     "threshold",
 ]
-NOT_CHANGES = {"method", "budget", "dataset", "seed", "options", "custom_filters", "custom_method", "edited_code"}
+NOT_CHANGES = {
+    "method",
+    "budget",
+    "dataset",
+    "seed",
+    "options",
+    "custom_filters",
+    "custom_method",
+    "edited_code",
+    "data_digest",
+}
+WINNER_FORMAT = "reliamatch-tuning", 1
 SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -44,6 +58,11 @@ class Parameters(Validated):
     changes: tuple[dict[str, Any], ...] = ()  # one ablation each
     filters: tuple[Callable[..., Any], ...] = ()  # a researcher's own, added to each ablation
     confidence_control: bool = True
+    score: Literal["test", "validation"] = "test"  # with validation, no run evaluates the test set
+
+    trials: PositiveInt = 8  # for each method that is tuned
+    space: dict[str, str] = Field(default_factory=dict)  # the ranges that tuning searches
+    tuned: bool = False  # give each method the changes that won its tuning
 
     data: Path = Path("data")
     out: Path = LOCAL
@@ -52,6 +71,28 @@ class Parameters(Validated):
     workers: PositiveInt = 1  # on each device
     time_limit: PositiveFloat | None = None
     compile: bool = True
+    tensorboard: bool = False
+    sources: tuple[str, ...] = ()  # the files among `datasets`, `methods` and `method`, which are replaced by names
+
+    def __init__(self, **values: Any) -> None:
+        found = dict.fromkeys(values.get("sources", ()))
+
+        def named(word: str, is_file: Callable[[str], bool]) -> str:
+            if not is_file(word):
+                return word
+            found[source := str(project_path(word))] = None
+            return sources.load(source)
+
+        values["datasets"] = [named(word, _is_source) for word in _words(values.get("datasets", ()))]
+        values["methods"] = [named(word, sources.is_code) for word in _words(values.get("methods", ()))]
+        values["method"] = named(str(values.get("method", "reliamatch")), sources.is_code)
+        super().__init__(**values | {"sources": tuple(found)})
+        if len({sources.LOADED.get(source) for source in found}) < len(found):
+            raise ReliaMatchError(f"Two of these have the same name: {', '.join(found)}. Rename one.")
+        chosen = self.methods_or(self.method)
+        for name in *self.settings, *self.space:
+            if not any(self.about(method, {name: 0}) for method in (*chosen, "supervised")):
+                raise ReliaMatchError(f"{name} applies to none of the methods {', '.join(chosen)}.")
 
     @classmethod
     def of_notebook(cls, namespace: MutableMapping[str, Any]) -> Self:
@@ -98,19 +139,60 @@ class Parameters(Validated):
             method for name in self.methods or usual for method in ((every or methods()) if name == "all" else [name])
         ]
 
+    @property
+    def error(self) -> str:
+        """The field of a record, and the column of a frame, that is reported."""
+        return f"{self.score}_error"
+
     def recipe(self, method: str, dataset: str, network: str = "wrn28_2", **changes: Any) -> Settings:
-        """`reliamatch.recipe` at this budget, with SETTINGS. `supervised` gives ReliaMatch's control.
+        """`reliamatch.recipe` at this budget, with SETTINGS and what TUNED adds. `supervised` is ReliaMatch's control.
 
         `network` is the paper's. A budget that has a backbone of its own replaces it.
         """
-        if method == "supervised":
-            return control(self.recipe("reliamatch", dataset, network, **changes))
-        budget, common = self.chosen_budget, dict(self.settings)
-        if "rounds" in common and recipe(method, budget, dataset).rounds == 1:
+        budget, made = self.chosen_budget, "reliamatch" if method == "supervised" else method
+        common = self.about(method, self.settings)
+        if "rounds" in common and recipe(made, budget, dataset).rounds == 1:
             del common["rounds"]  # more rounds would add pseudo-labels to a method that has none, under its name
-        changes = {"backbone": BUDGETS[budget].get("backbone", network)} | common | changes
+        tuned = self.winner(method, dataset, network)["changes"] if self.tuned else {}
+        changes = {"backbone": BUDGETS[budget].get("backbone", network)} | common | tuned | changes
         options = {name.partition(".")[2]: changes.pop(name) for name in list(changes) if name.startswith("options.")}
-        return recipe(method, budget, dataset, options=options | changes.pop("options", {}), **changes)
+        settings = recipe(made, budget, dataset, options=options | changes.pop("options", {}), **changes)
+        return control(settings) if method == "supervised" else settings
+
+    def about(self, method: str, changes: dict[str, Any]) -> dict[str, Any]:
+        """Those that are for this method: the ones with its id, its own options, and the ones for every method."""
+        own = {f"options.{name}" for name in recipe(method, self.chosen_budget).options}
+        scoped = sorted(((*_scope(name), value) for name, value in changes.items()), key=lambda change: bool(change[0]))
+        return {
+            name: value
+            for scope, name, value in scoped
+            if scope == method or (not scope and (name in own or not name.startswith("options.")))
+        }
+
+    def winner_path(self, method: str, dataset: str, network: str = "wrn28_2") -> Path:
+        untuned = self.model_copy(update={"tuned": False}).recipe(method, dataset, network)
+        return self.folder / "tuning" / f"{method}-{untuned.run_id('')}.json"
+
+    def winner(self, method: str, dataset: str, network: str = "wrn28_2") -> dict[str, Any]:
+        """The `changes` that won this method's tuning, and the number of its `trials`."""
+        path = self.winner_path(method, dataset, network)
+        try:
+            found = json.loads(path.read_bytes())
+        except (OSError, ValueError):
+            advice = "Run `make tune` with the same BUDGET, DATASETS, METHODS, SETTINGS and OUT."
+            raise ReliaMatchError(f"{method} has not been tuned on {dataset}. {advice}") from None
+        check_format(path, found.get("format"), *WINNER_FORMAT)
+        return found
+
+    def load_sources(self) -> None:
+        """In a worker or a Slurm job, register the methods and data sets that came from files."""
+        for source in set(self.sources) - sources.LOADED.keys():
+            sources.load(source)
+
+    def can_send(self, settings: Settings) -> bool:
+        """Whether another process can train this run. What a notebook's cell defined cannot be sent to one."""
+        own = {settings.custom_method and settings.method, settings.data_digest and settings.dataset} - {""}
+        return not settings.custom_filters and own <= {sources.LOADED.get(source) for source in self.sources}
 
     def with_code(self, settings: Settings) -> Settings:
         """With the fingerprints of the code that would train it now."""
@@ -154,10 +236,12 @@ class Parameters(Validated):
     @field_validator("settings", mode="before")
     @classmethod
     def _known_settings(cls, changes: Any) -> dict[str, Any]:
-        checked = _changes(changes)
-        if any(name.startswith("options.") for name in checked):
-            raise ReliaMatchError("An option belongs to one method, so change it in an ablation of that method.")
-        return checked
+        return _changes(changes)
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _ranges(cls, ranges: Any) -> dict[str, Any]:
+        return _pairs(ranges)
 
     @field_validator("changes", mode="before")
     @classmethod
@@ -167,7 +251,8 @@ class Parameters(Validated):
     @field_validator("filters", mode="before")
     @classmethod
     def _loaded_filters(cls, filters: Any) -> list[Any]:
-        return _functions(filters)
+        listed = filters if isinstance(filters, list | tuple) else str(filters).split(",")
+        return [sources.defined(own, "filter") if isinstance(own, str) else own for own in listed]
 
     @field_validator("time_limit", mode="before")
     @classmethod
@@ -189,32 +274,46 @@ class Parameters(Validated):
         return out
 
 
-def project_path(path: str | Path) -> Path:
-    """Inside a checkout, relative to its top: Jupyter starts in a notebook's folder, and make at the top."""
-    return (CHECKOUT if Path.cwd().is_relative_to(CHECKOUT) else Path.cwd()) / Path(path).expanduser()
-
-
 def _words(names: Any) -> list[str]:
-    """From a list, or from text with commas or spaces."""
-    words = names if isinstance(names, list | tuple) else str(names).replace(",", " ").split()
-    return list(dict.fromkeys(words))
+    """From a list, or from text with commas or spaces. The spaces in a path that exists are part of it."""
+    if not isinstance(names, list | tuple):
+        pieces = [piece.strip() for piece in str(names).split(",")]
+        names = [word for piece in pieces for word in ([piece] if _is_source(piece) else piece.split())]
+    return list(dict.fromkeys(map(str, names)))
+
+
+def _is_source(word: str) -> bool:
+    file = word.rpartition(":")[0] if sources.is_code(word) else word
+    return bool(word) and word not in DATASETS and os.path.exists(project_path(file))  # noqa: PTH110 (never raises)
+
+
+def _pairs(changes: Any) -> dict[str, Any]:
+    """From a dict, or from text such as "tau0=0.9, options.weight=2"."""
+    if isinstance(changes, dict):
+        return changes
+    pairs = [word.partition("=") for word in re.sub(r"\s*=\s*", "=", str(changes)).replace(",", " ").split()]
+    if not all(name and value for name, _, value in pairs):
+        raise ReliaMatchError(f"{changes!r} should be changes to settings, such as 'tau0=0.9, rounds=3'.")
+    return {name: value for name, _, value in pairs}
+
+
+def _scope(name: str) -> tuple[str, str]:
+    """A change's name is a setting or `options.NAME`, with perhaps the id of one method and a dot before it."""
+    method, setting = re.fullmatch(r"(?:(.*?)\.)??((?:options\.)?[^.]*)", name).groups("")  # type: ignore[union-attr]
+    if not setting.startswith("options."):
+        check_name("setting", setting, [field for field in Settings.model_fields if field not in NOT_CHANGES])
+    return method and check_name("method", method, methods()), setting
+
+
+def checked_value(setting: str, value: Any) -> Any:
+    """In the type of this setting or option."""
+    if setting.startswith("options."):
+        return Settings(options={setting: value}).options[setting]
+    return getattr(Settings(**{setting: value}), setting)
 
 
 def _changes(changes: Any) -> dict[str, Any]:
-    """Validated changes to settings, from a dict or from text such as "tau0=0.9, options.weight=2"."""
-    if not isinstance(changes, dict):
-        pairs = [word.partition("=") for word in _words(re.sub(r"\s*=\s*", "=", str(changes)))]
-        if not all(name and value for name, _, value in pairs):
-            raise ReliaMatchError(f"{changes!r} should be changes to settings, such as 'tau0=0.9, rounds=3'.")
-        changes = {name: value for name, _, value in pairs}
-    checked = {}
-    for name, value in changes.items():
-        if name.startswith("options."):
-            checked[name] = Settings(options={name: value}).options[name]
-        else:
-            check_name("setting", name, [field for field in Settings.model_fields if field not in NOT_CHANGES])
-            checked[name] = getattr(Settings(**{name: value}), name)
-    return checked
+    return {name: checked_value(_scope(name)[1], value) for name, value in _pairs(changes).items()}
 
 
 def _variants(variants: Any) -> list[dict[str, Any]]:
@@ -222,17 +321,3 @@ def _variants(variants: Any) -> list[dict[str, Any]]:
     if not isinstance(variants, list | tuple):
         variants = [variants] if isinstance(variants, dict) else filter(str.strip, str(variants).split(";"))
     return [_changes(variant) for variant in variants]
-
-
-def _functions(filters: Any) -> list[Any]:
-    """Functions as they are, and those named as "file.py:function"."""
-    found = []
-    for own in filters if isinstance(filters, list | tuple) else str(filters).split(","):
-        if isinstance(own, str):
-            file, _, name = own.strip().rpartition(":")
-            if not project_path(file).is_file():
-                raise ReliaMatchError(f"The filter {own!r} should be FILE.py:FUNCTION, with a file that exists.")
-            defined = runpy.run_path(str(project_path(file)), run_name="__main_filter__")
-            own = defined[check_name("filter", name, (name for name in defined if callable(defined[name])))]
-        found.append(own)
-    return found

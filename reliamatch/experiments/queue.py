@@ -17,6 +17,7 @@ from reliamatch.engine.supervisor import Progress
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments.cost import Costs, duration
 from reliamatch.experiments.parameters import Parameters
+from reliamatch.experiments.records import read_records
 from reliamatch.experiments.results import Results, changes_from_recipe, key, shipped, spell
 from reliamatch.experiments.status import StatusLine
 from reliamatch.experiments.worker import Ending, Station, Worker, runtime_for
@@ -31,7 +32,8 @@ class Queue:
 
     def results(self) -> Results:
         """The user's own runs, and the shipped ones if she asked for them."""
-        return Results([*Results.read(self.asked.out), *(shipped() if self.asked.shipped else ())])
+        records = [*read_records(self.asked.out), *(shipped() if self.asked.shipped else ())]
+        return Results(records, untested=self.asked.score == "validation")
 
     def missing(self) -> list[Settings]:
         results = self.results()
@@ -45,7 +47,7 @@ class Queue:
         lines, estimates = [], []
         for settings in self.runs:
             if record := results.find(settings):
-                status = f"done: {record.test_error:.2f}%"
+                status = f"done: {getattr(record, asked.error):.2f}%"
             else:
                 estimates.append(seconds := costs.seconds(settings))
                 status = f"to train: {duration(seconds)}" if seconds else "to train"
@@ -68,8 +70,7 @@ class Queue:
             return
         deadline = time.time() + (asked.time_limit or math.inf)
         devices = (asked.device_names * asked.workers)[: len(missing)]
-        # Code from a notebook's cell cannot be sent to another process.
-        own_code = any(settings.custom_filters or settings.custom_method for settings in missing)
+        own_code = not all(map(asked.can_send, missing))
         with _Schedule(missing, deadline, self.failures) as schedule:
             if in_process or own_code or (len(devices) == 1 and not devices[0].startswith("cuda")):
                 _train_here(schedule, Station(asked, devices[0], deadline, shared=False))

@@ -18,11 +18,13 @@ class Stage(BaseModel):
     name: str
     kept: list[int]  # by pseudo-label
     correct: list[int]  # those whose pseudo-label is the true one
+    unchecked: int = 0  # those that have no true label to compare with
 
     @property
     def precision(self) -> float | None:
-        """In percent."""
-        return 100 * sum(self.correct) / sum(self.kept) if any(self.kept) else None
+        """In percent, of those that can be checked."""
+        checked = sum(self.kept) - self.unchecked
+        return 100 * sum(self.correct) / checked if checked else None
 
 
 class RoundRecord(BaseModel):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from reliamatch.config import Settings
+from reliamatch.data.catalog import DATASETS
 from reliamatch.experiments import REDRAW, SHIPPED
 from reliamatch.experiments.records import Record, read_records
 from reliamatch.recipes import methods, recipe
@@ -33,9 +34,10 @@ def changes_from_recipe(settings: Settings) -> dict[str, Any]:
     if settings.method not in methods():  # a researcher's own, which this process has not seen
         return {}
     same = settings.model_dump(include={"labels", "backbone", "seed"})
-    changes = difference(settings, recipe(settings.method, settings.budget, settings.dataset, **same))
-    changes.pop("custom_method", None)
-    return changes
+    built_in = settings.dataset in DATASETS and not settings.data_digest
+    same |= {"dataset": settings.dataset} if built_in else {"dataset": "own", "flip": False}
+    changes = difference(settings, recipe(settings.method, settings.budget, **same))
+    return {name: value for name, value in changes.items() if name not in ("custom_method", "dataset", "data_digest")}
 
 
 def spell(changes: dict[str, Any]) -> str:
@@ -44,23 +46,25 @@ def spell(changes: dict[str, Any]) -> str:
     def word(value: Any) -> str:
         if isinstance(value, tuple):
             return "+".join(value)
-        return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
+        return (
+            str(value).lower() if isinstance(value, bool) else f"{value:g}" if isinstance(value, float) else str(value)
+        )
 
     return ", ".join(f"{name}={word(value)}" for name, value in changes.items())
 
 
 class Results:
-    """Of two records with the same settings, the first is kept."""
+    """Of two records with the same settings, the first is kept. Those with no test error count only if `untested`."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[Record], untested: bool = False) -> None:
         self._by_seed: dict[str, dict[int, Record]] = {}
         for record in records:
-            if record.is_current and record.test_error is not None:
+            if record.is_current and (untested or record.test_error is not None):
                 self._by_seed.setdefault(_any_seed(record.settings), {}).setdefault(record.settings.seed, record)
 
     @classmethod
-    def read(cls, *folders: Path) -> Self:
-        return cls(record for folder in folders for record in read_records(folder))
+    def read(cls, folder: Path, untested: bool = False) -> Self:
+        return cls(read_records(folder), untested)
 
     def __iter__(self) -> Iterator[Record]:
         return (record for seeds in self._by_seed.values() for record in seeds.values())

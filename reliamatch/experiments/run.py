@@ -1,6 +1,7 @@
 """One benchmark run, from settings to a record. Only this file sees the test set and the pool's true labels."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,10 +11,14 @@ import torch
 from reliamatch.baselines.all_labels import AllLabels
 from reliamatch.config import ALGORITHM_VERSION, Settings
 from reliamatch.data.benchmarks import Benchmark, load_benchmark
+from reliamatch.data.catalog import DATASETS, read_dataset
+from reliamatch.data.training import UNLABELED
+from reliamatch.engine.classifier import load_model
 from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.storage import locked, remove, save_tree
 from reliamatch.engine.supervisor import Progress
-from reliamatch.experiments import provenance
+from reliamatch.errors import ReliaMatchError, check_name
+from reliamatch.experiments import frozen, provenance
 from reliamatch.experiments.records import (
     CurvePoint,
     Environment,
@@ -48,15 +53,20 @@ def run(
     `data` is the folder of the data sets, or a loaded benchmark. For tuning, pass `test=False`.
     """
     settings, out = with_own_code(settings, filters), Path(out)
-    benchmark = data if isinstance(data, Benchmark) else benchmark_for(settings, data)
+    benchmark = data if isinstance(data, Benchmark) else benchmark_for(settings, data, runtime)
     run_id = settings.run_id(benchmark.fingerprint)
     path, folder = record_path(out, settings, run_id), out / settings.budget
     with locked(folder / "checkpoints" / f"{run_id}.lock"):  # a second process waits here, then finds the record
-        if (found := intact_record(path)) and found.is_current and (found.test_error is not None or not test):
-            return found
+        if (found := intact_record(path)) and found.is_current:
+            if test and found.test_error is None:
+                with suppress(ReliaMatchError):  # without its model, it is trained again
+                    found.test_error = load_model(model_path(out, settings, run_id), runtime).error(*benchmark.test)
+                    found.save(out)
+            if found.test_error is not None or not test:
+                return found
         visible = benchmark.data
         if settings.method == AllLabels.id:  # the one method that is given every label, to show the floor
-            visible = replace(visible, labels=benchmark.true_labels)
+            visible = replace(visible, labels=benchmark.true_labels.clamp(min=UNLABELED))
         loop = Loop(
             visible,
             settings,
@@ -77,8 +87,17 @@ def run(
         return record
 
 
-def benchmark_for(settings: Settings, root: str | Path) -> Benchmark:
-    return load_benchmark(settings.dataset, settings.labels, settings.seed, root, settings.pool_imbalance)
+def benchmark_for(settings: Settings, root: str | Path, runtime: Runtime | None = None) -> Benchmark:
+    name, root, side = check_name("data set", settings.dataset, DATASETS), Path(root).resolve(), settings.image_size
+    if settings.data_digest != DATASETS[name].digest:
+        raise ReliaMatchError(f"The data set {name} has changed since these settings were made. Make them again.")
+    if settings.features:
+        parts = frozen.features(name, settings.features, root, side, runtime or Runtime.detect())
+    else:
+        parts = read_dataset(name, root, side)
+    return load_benchmark(
+        name, settings.labels, settings.seed, root, settings.pool_imbalance, settings.pool_unknown, parts
+    )
 
 
 def model_path(out: str | Path, settings: Settings, run_id: str) -> Path:
@@ -87,12 +106,16 @@ def model_path(out: str | Path, settings: Settings, run_id: str) -> Path:
 
 def stages(selection: Selection, benchmark: Benchmark) -> list[Stage]:
     """What each filter kept, by class, and how much of it is right."""
-    right = selection.labels == benchmark.true_labels[selection.ids]
+    truth = benchmark.true_labels[selection.ids]
 
     def count(mask: torch.Tensor) -> list[int]:
         return selection.labels[mask].bincount(minlength=len(benchmark.data.classes)).tolist()
 
-    return [Stage(name=name, kept=count(kept), correct=count(kept & right)) for name, kept in selection.kept.items()]
+    right, unchecked = selection.labels == truth, truth == UNLABELED
+    return [
+        Stage(name=name, kept=count(kept), correct=count(kept & right), unchecked=int((kept & unchecked).sum()))
+        for name, kept in selection.kept.items()
+    ]
 
 
 def _describe(loop: Loop, benchmark: Benchmark, run_id: str, test_error: float | None) -> Record:

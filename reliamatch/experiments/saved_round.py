@@ -11,8 +11,8 @@ from torch import Tensor
 from reliamatch.config import Settings
 from reliamatch.errors import ReliaMatchError
 from reliamatch.experiments import LOCAL
-from reliamatch.experiments.parameters import project_path
 from reliamatch.experiments.run import benchmark_for, stages
+from reliamatch.experiments.sources import project_path
 from reliamatch.extras import select
 from reliamatch.filters import Filter
 from reliamatch.loop import Loop

@@ -9,7 +9,7 @@ from scipy import stats
 
 from reliamatch.controls import augmentation
 from reliamatch.experiments.cost import duration
-from reliamatch.experiments.results import difference
+from reliamatch.experiments.results import changes_from_recipe, difference, spell
 from reliamatch.recipes import recipe
 
 ROW = ["data", "budget", "network", "row"]  # the columns that name a row of a table
@@ -32,6 +32,7 @@ class Table:
     """`cells` are text. With `runs`, they are indexed by `ROW`, and the caption and the CSV describe those runs.
 
     The lowest value of the column `best` is bold, within each data set and budget. `unranked` rows take no part.
+    `row` heads the column of the rows' names.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Table:
         cells: pd.DataFrame,
         runs: pd.DataFrame | None = None,
         *,
+        row: str = "Method",
         best: str | None = None,
         unranked: Sequence[str] = (),
         notes: Sequence[str] = (),
@@ -56,7 +58,7 @@ class Table:
             varies = {name: runs[name].nunique() > 1 for name in ("data", "budget")}
             varies["network"] = runs.groupby("budget").network.nunique().max() > 1
             self.cells = self.cells.drop(columns=[name for name in varies if not varies[name]])
-            self.cells = self.cells.rename(columns={name: name.title() for name in varies} | {"row": "Method"})
+            self.cells = self.cells.rename(columns={name: name.title() for name in varies} | {"row": row})
 
     def files(self, name: str) -> dict[str, str]:
         details = self.cells if self.runs is None else _details(self.runs)
@@ -99,10 +101,10 @@ def caption(runs: pd.DataFrame) -> str:
     """The data, and for each budget its network, length, seeds and hardware, and where it leaves the paper's recipe."""
     sentences = [f"{runs.data.iloc[0]}."] if runs.data.nunique() == 1 else []
     for budget, part in runs.groupby("budget", sort=False):
-        measured = part.dropna(subset="test_error")
+        measured = part.dropna(subset="record")
         facts = [*part.network.unique(), f"{count(max(settings.images for settings in part.settings))} images a run"]
         if len(measured):
-            seeds = listed([str(size) for size in sorted(set(measured.groupby(ROW).size()))], "or")
+            seeds = listed([str(size) for size in sorted(set(measured.groupby(ROW).seed.nunique()))], "or")
             facts.append(f"{seeds} seed{'' if seeds == '1' else 's'} on {' and '.join(sorted(set(measured.device)))}")
         sentences.append(f"Budget {budget}: {', '.join(facts)}.")
         changed = difference(recipe(budget=budget, dataset="cifar10"), recipe(budget="paper")).keys()
@@ -143,7 +145,7 @@ def timed(runs: pd.DataFrame) -> str:
     times = [
         duration(seconds) + (f" on {device}" if runs.device.nunique() > 1 else "") for device, seconds in means.items()
     ]
-    return "; ".join(times) or ("not timed" if runs.test_error.count() else NOT_RUN)
+    return "; ".join(times) or ("not timed" if runs.record.count() else NOT_RUN)
 
 
 def count(images: float) -> str:
@@ -169,14 +171,15 @@ def escape_latex(text: str) -> str:
 
 def _details(runs: pd.DataFrame) -> pd.DataFrame:
     """The mean of each measurement. Times on different devices are never averaged."""
-    groups = runs.groupby([*ROW, "method", "dataset", "labels"], sort=False)
+    runs = runs.assign(changes=[spell(changes_from_recipe(settings)) for settings in runs.settings])
+    groups = runs.groupby([*ROW, "method", "dataset", "labels", "changes"], sort=False)
     details = groups[list(runs.select_dtypes(float))].mean()
     if "paper" in runs:
         details.insert(0, "published", groups.paper.first())
     details["seconds"] = details.seconds.where(groups.device.nunique() == 1)
     return details.assign(
         test_error_deviation=groups.test_error.std(),
-        seeds=groups.test_error.count(),
+        seeds=groups.record.count(),
         control_seeds=groups.control_error.count(),
         augmentation=groups.settings.agg(lambda each: augmentation(each.iloc[0])),
         device=groups.device.agg(lambda names: "; ".join(sorted(set(names.dropna()))) or NOT_RUN),

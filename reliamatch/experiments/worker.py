@@ -5,8 +5,8 @@ import multiprocessing
 import signal
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Literal, NamedTuple
@@ -20,6 +20,7 @@ from reliamatch.engine.storage import locked
 from reliamatch.engine.supervisor import Progress, first_round_path
 from reliamatch.errors import DataUnavailable, ReliaMatchError, TimeLimit, WriteFailed
 from reliamatch.experiments.parameters import Parameters
+from reliamatch.experiments.records import run_name
 from reliamatch.experiments.results import key
 from reliamatch.experiments.run import benchmark_for, run
 
@@ -57,21 +58,28 @@ class Station:
 
     def _train(self, settings: Settings, on_progress: Callable[[Progress], None]) -> Ending:
         asked, folder = self.asked, self.asked.out / settings.budget / "checkpoints"
+        asked.load_sources()
+        runtime = runtime_for(self.device, asked)
         if asked.with_code(settings) != settings:
             raise ReliaMatchError(
                 "The code was edited after this run was planned. Start the command or the kernel again."
             )
-        with locked(folder / f"{key(settings)}.claim.lock", wait=False), ExitStack() as first_round_claim:
+        with (
+            locked(folder / f"{key(settings)}.claim.lock", wait=False),
+            ExitStack() as first_round_claim,
+            self._log(settings) as log,
+        ):
             family = key(settings.without_filters())
             first_round_claim.enter_context(locked(folder / f"{family}.first-round.lock", wait=False))
             with locked(asked.out / f"{settings.dataset}.download.lock"):
-                benchmark = benchmark_for(settings, asked.data)
+                benchmark = benchmark_for(settings, asked.data, runtime)
             if first_round_path(folder, settings, benchmark.fingerprint).exists():
                 first_round_claim.close()
 
             def report(progress: Progress) -> None:
                 if progress.round > 1:
                     first_round_claim.close()
+                log(progress)
                 on_progress(progress)
 
             record = run(
@@ -79,12 +87,31 @@ class Station:
                 asked.out,
                 data=benchmark,
                 filters=asked.filters if settings.custom_filters else (),
-                runtime=runtime_for(self.device, asked),
+                runtime=runtime,
+                test=asked.score == "test",
                 time_limit=self.deadline - time.time(),
                 on_progress=report,
                 shared_device=self.shared,
             )
-        return Ending("done", f"{record.test_error:.2f}% test error, {record.seconds:.0f} s")
+        return Ending("done", f"{getattr(record, asked.error):.2f}% {asked.score} error, {record.seconds:.0f} s")
+
+    @contextmanager
+    def _log(self, settings: Settings) -> Iterator[Callable[[Progress], None]]:
+        """Writes a run's scalars for TensorBoard, if that is asked for."""
+        if not self.asked.tensorboard:
+            yield lambda _: None
+            return
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise ReliaMatchError("These logs need TensorBoard: pip install tensorboard") from None
+        with SummaryWriter(self.asked.out / "logs" / run_name(settings, key(settings))) as writer:
+
+            def log(progress: Progress) -> None:
+                for name, value in progress.scalars.items():
+                    writer.add_scalar(name, value, progress.images)
+
+            yield log
 
 
 def runtime_for(device: str, asked: Parameters) -> Runtime:
