@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from reliamatch.cli import experiments, photos, speed
+from reliamatch.cli import experiments, labeling, photos, speed
 from reliamatch.errors import ReliaMatchError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -15,7 +15,7 @@ def describe() -> None:
     """Semi-supervised image classification with ReliaMatch: reproduce the paper, or train on your own images."""
 
 
-for command in *photos.COMMANDS, *experiments.COMMANDS, speed.benchmark:
+for command in labeling.label, *photos.COMMANDS, labeling.export, *experiments.COMMANDS, speed.benchmark:
     app.command()(command)  # type: ignore[type-var]
 
 
