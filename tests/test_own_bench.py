@@ -112,6 +112,15 @@ def test_changed_images_never_get_an_old_run_back(tmp_path):
         reliamatch.run(before, tmp_path)
 
 
+def test_a_notebook_that_is_run_again_reads_its_folder_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "photos", 30)
+    before = Parameters(datasets="photos").recipe("reliamatch", "photos")
+    write(tmp_path / "photos", 1, seed=5)
+    asked = Parameters(datasets="photos")
+    assert asked.recipe("reliamatch", "photos") != before and asked.replace(seeds=2).can_send(before)
+
+
 def test_bad_data_sets_are_refused(tmp_path, monkeypatch):
     images, labels = pictures(20)
     np.savez(tmp_path / "pickle.npz", images=np.array([{}]), labels=[0])

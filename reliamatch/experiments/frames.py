@@ -127,8 +127,8 @@ def every_run(records: Iterable[Record]) -> pd.DataFrame:
 
 
 def against(runs: pd.DataFrame, row: str, error: str = "test_error") -> pd.Series:
-    """Each run's error less that of `row` with the same seed, data and budget."""
-    same = [runs[name] for name in ("data", "budget", "network", "seed")]
+    """Each run's error less that of `row` with the same seed, data set and budget."""
+    same = [runs[name] for name in ("dataset", "budget", "seed")]
     return runs[error] - runs[error].where(runs.row == row).groupby(same).transform("first")
 
 

@@ -76,9 +76,10 @@ class Parameters(Validated):
 
     def __init__(self, **values: Any) -> None:
         found = dict.fromkeys(values.get("sources", ()))
+        loaded = {sources.LOADED.get(source) for source in found}  # in a copy, which reads nothing again
 
         def named(word: str, is_file: Callable[[str], bool]) -> str:
-            if not is_file(word):
+            if word in loaded or not is_file(word):
                 return word
             found[source := str(project_path(word))] = None
             return sources.load(source)
@@ -284,7 +285,8 @@ def _words(names: Any) -> list[str]:
 
 def _is_source(word: str) -> bool:
     file = word.rpartition(":")[0] if sources.is_code(word) else word
-    return bool(word) and word not in DATASETS and os.path.exists(project_path(file))  # noqa: PTH110 (never raises)
+    is_a_name = word in DATASETS and word not in sources.LOADED.values()
+    return bool(word) and not is_a_name and os.path.exists(project_path(file))  # noqa: PTH110 (never raises)
 
 
 def _pairs(changes: Any) -> dict[str, Any]:

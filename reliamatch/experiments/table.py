@@ -57,8 +57,9 @@ class Table:
                 self.bold = (values == groups.transform("min")) & (groups.transform("count") > 1)
             varies = {name: runs[name].nunique() > 1 for name in ("data", "budget")}
             varies["network"] = runs.groupby("budget").network.nunique().max() > 1
+            varies |= {name: (cells[name] != "-").any() for name in cells}
             self.cells = self.cells.drop(columns=[name for name in varies if not varies[name]])
-            self.cells = self.cells.rename(columns={name: name.title() for name in varies} | {"row": row})
+            self.cells = self.cells.rename(columns={name: name.title() for name in ROW} | {"row": row})
 
     def files(self, name: str) -> dict[str, str]:
         details = self.cells if self.runs is None else _details(self.runs)
@@ -68,7 +69,9 @@ class Table:
     def markdown(self) -> str:
         """Without the title. The spaces inside a value do not break."""
         cells = self._written(
-            lambda text: re.sub(r" (?=± |to [+-]\d|\([+-]\d)|(?<=±) |(?<=\d to) ", "\xa0", escape_markdown(text)),
+            lambda text: re.sub(
+                r"(?<=\d) (?=seed)| (?=± |to [+-]\d|\([+-]\d)|(?<=±) |(?<=\d to) ", "\xa0", escape_markdown(text)
+            ),
             "**{}**",
         )
         grid = cells.to_markdown(index=False, disable_numparse=True)
@@ -79,9 +82,12 @@ class Table:
         text = self._written(escape_latex, r"\textbf{{{}}}").to_latex(
             index=False, caption=escape_latex(f"{self.title}. {self.caption}"), label=f"tab:{name}", position="t"
         )
-        notes = "".join(f"\\par{{\\raggedright\\footnotesize {escape_latex(note)}\\par}}\n" for note in self.notes)
-        text = text.replace("\\begin{tabular}", "\\centering\\small\n\\begin{tabular}")
-        return "% Needs \\usepackage{booktabs}\n" + text.replace("\\end{table}", notes + "\\end{table}")
+        notes = "".join(f"\\par\\smallskip{{\\raggedright\\footnotesize {escape_latex(n)}\\par}}\n" for n in self.notes)
+        shrunk = r"\centering\smallskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"  # if too wide
+        text = text.replace("\\begin{tabular}", shrunk + "\n\\begin{tabular}")
+        return "% Needs \\usepackage{booktabs, graphicx}\n" + text.replace(
+            "\\end{tabular}\n", "\\end{tabular}}\n" + notes
+        )
 
     def __repr__(self) -> str:
         grid = self.cells.to_markdown(index=False, tablefmt="simple", disable_numparse=True)
