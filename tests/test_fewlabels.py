@@ -57,6 +57,12 @@ def test_the_pool_helps_whatever_its_class_shares(sizes):
     assert accuracy(chosen, features, truth, labels) > accuracy(alone, features, truth, labels) + 1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_pool_does_no_harm(seed):
+    features, truth, labels = clusters([60] * 2, 4, spread=7, seed=seed)
+    assert accuracy(FewLabelClassifier("pool").fit(features, labels), features, truth, labels) > 99
+
+
 def test_the_model_is_linear_and_ignores_the_scale_of_the_features():
     features, _, labels = clusters([80] * 3, 5)
     model = FewLabelClassifier().fit(features, labels)

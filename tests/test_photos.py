@@ -19,7 +19,7 @@ from PIL import Image
 
 from reliamatch import ReliaMatchError, Runtime, cli, load_model, photos
 from reliamatch.experiments import notebooks
-from reliamatch.photos import finetuning, heads, scanning
+from reliamatch.photos import scanning
 from reliamatch.photos.cache import CACHE_FILE
 from reliamatch.photos.network import Head, feature_identity, get_head, open_pretrained, save_for_timm, set_head
 
@@ -31,7 +31,6 @@ NAMES = {colour: name for name, colour in CLASSES.items()}
 def quick(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RELIAMATCH_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(heads, "STEPS", 40)
         yield
 
 
@@ -196,7 +195,9 @@ def test_splits_are_scored_and_never_trained_on(tmp_path, fit):
         picture(root / folder / f"{seed}.png", colour, 50 + seed)
     shutil.copy(root / "val/cat/0.png", root / "copy.png")
     result = fit(root, tmp_path / "result")
-    assert "test split: 100.0% (1 of 1). Accuracy on the val split: 66.7% (2 of 3)." in str(result)
+    assert "test split: 100.0% (1 of 1;" in str(result) and "val split: 66.7% (2 of 3;" in str(result)
+    assert result.outcome.splits["val"].confusion.to_numpy().tolist() == [[1, 1], [0, 1]]
+    assert "as dog" in result.report.read_text(encoding="utf-8")
     rows = result.predictions.set_index("path")[["label", "status", "note"]]
     assert list(rows.loc["val/cat/1.png"]) == ["cat", "given", "held out, looks like dog"]
     alone = fit(root / "train", tmp_path / "alone")
@@ -241,7 +242,8 @@ def test_a_version_1_result_and_cache_predict_as_they_did(tmp_path, embedded, fu
     stored = shutil.copytree(Path(__file__).parent / "stored" / "photos-1", tmp_path / "stored")
     now = photos.predict(stored / "result", stored / "photos", cache=stored / "cache" if cached else tmp_path)
     then = pd.read_csv(stored / "predicted.csv")
-    assert list(now["label"]) == list(then["label"])
+    for column in "label", "status", "rejected_by":
+        assert list(now[column]) == list(then[column].fillna(""))
     assert list(now["confidence"]) == pytest.approx(list(then["confidence"]), abs=2e-4)
     assert len(embedded) == (0 if cached else 6)
 
@@ -314,20 +316,6 @@ def test_a_file_name_that_is_not_unicode(small, tmp_path, fit):
     assert "caf\ufffd.png = copy.png" in result.report.read_text(encoding="utf-8")
 
 
-def test_finetuning_trains_the_whole_network_without_held_out_images(tmp_path, fit, monkeypatch):
-    backbone, loops, loop = save_backbone(tmp_path / "cnn", "test_resnet"), [], finetuning.Loop
-    monkeypatch.setattr(finetuning, "Loop", lambda *args, **options: loops.append(args) or loop(*args, **options))
-    root = album(tmp_path / "photos", CLASSES, labeled=2, unlabeled=2)
-    result = fit(root, tmp_path / "result", backbone=backbone, finetune=True, steps=20, flip=False, colour=False)
-    assert [(len(data.labeled_ids), len(data.pool_ids)) for data, _ in loops] == [(4, 6)] * 3 + [(6, 6)]
-    assert not any(settings.flip or settings.colour for _, settings in loops)
-    assert result.outcome.delivered == "fine-tuned"
-    assert pool_is_right(result.predictions) and pool_is_right(photos.predict(result.folder, root))
-    before, after = (timm.create_model(f"local-dir:{path}", True) for path in (backbone, result.folder / "model"))
-    assert not before.conv1[0].weight.equal(after.conv1[0].weight)
-    assert before.bn1.running_mean.equal(after.bn1.running_mean)
-
-
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "mobilenetv3_small_050"])
 def test_a_head_goes_into_other_architectures(tmp_path, cpu, name):
     model = open_pretrained(str(save_backbone(tmp_path, name)), 32, cpu)
@@ -359,12 +347,14 @@ def command(monkeypatch, capsys):
     return run
 
 
-def test_the_three_commands(small, tmp_path, backbone, command):
+def test_the_four_commands(small, tmp_path, backbone, command):
     assert command("check", small).startswith("8 images: 4 labeled in 2 classes, 4 unlabeled")
     assert "Trained on the labels alone" in command("fit", small, "--out", tmp_path / "r", "--backbone", backbone)
     for _ in range(2):
         assert command("predict", tmp_path / "r", small / "cat", "--out", tmp_path / "p.csv").startswith("2 images")
     assert list(pd.read_csv(tmp_path / "p.csv")["label"]) == ["cat", "cat"]
+    picture(tmp_path / "new/dog/0.png", "blue", 9)
+    assert command("evaluate", tmp_path / "r", tmp_path / "new").startswith("Accuracy: 100.0% (1 of 1;")
 
 
 @pytest.mark.parametrize(
@@ -379,6 +369,13 @@ def test_the_three_commands(small, tmp_path, backbone, command):
         ("fit photos --out r --backbone wrn28_2", "no pretrained weights"),
         ("fit photos --out r --image-size 5000", "from 16 to 1024"),
         ("fit photos --out r --seed -1", "seed=-1"),
+        ("fit photos --out r --precision 95", "between 0 and 1"),
+        ("fit photos --out r --model label", "Did you mean 'labels'"),
+        ("fit photos --out r --model pool --finetune", "cannot go with --finetune"),
+        ("fit photos --out r --group-column part", "needs a table"),
+        ("fit photos --out r --group-pattern (", "not a regular expression"),
+        ("fit photos --out r --group-pattern part", "No labeled image has a group"),
+        ("evaluate photos photos", "not a result"),
         ("predict photos photos --out p.csv", "not a result"),
     ],
 )

@@ -27,6 +27,8 @@ Exclude = Annotated[
     list[str] | None,
     Option(metavar="PATTERN", help="Leave out such files or folders, as in '*_mask.png'. May be repeated."),
 ]
+Probabilities = Annotated[bool, Option("--probabilities", help="Add a column for each class's probability.")]
+Stored = Annotated[Path, Argument(metavar="RESULT", help="The folder that `fit` wrote.")]
 Cache = Annotated[Path | None, Option(help="Where features are kept. Default: RELIAMATCH_CACHE, or your cache folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. Default: the fastest.")]
 
@@ -67,10 +69,17 @@ def fit(
     photos: Photos,
     out: Annotated[Path, Option(metavar="RESULT", help="A new folder, or an earlier result to replace.")],
     labels: Labels = None,
+    precision: Annotated[float, Option(help="The share of the accepted labels that must be right.")] = api.PRECISION,
+    model: Annotated[str, Option(help="labels, pool or finetuned. auto: the one expected to be better.")] = "auto",
+    group_column: Annotated[str | None, Option(help="The table's column that names each part, site or burst.")] = None,
+    group_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="Or what names it in an image's path, as in 'part-(\\d+)'.")
+    ] = None,
+    probabilities: Probabilities = False,
     backbone: Annotated[str, Option(help="A pretrained timm model, or a folder that holds one.")] = api.BACKBONE,
     image_size: Annotated[int | None, Option(help="In pixels. Default: the backbone's, at most 224.")] = None,
-    finetune: Annotated[bool, Option("--finetune", help="Train the whole network. Slow without a GPU.")] = False,
-    steps: Annotated[int, Option(help="Steps of fine-tuning, 32 images each.")] = api.FINETUNE_STEPS,
+    finetune: Annotated[bool, Option("--finetune", help="Also train the last layers. Slow without a GPU.")] = False,
+    steps: Annotated[int, Option(help="Steps of fine-tuning, 16 images each.")] = api.FINETUNE_STEPS,
     flip: Annotated[bool, Option(help="Whether fine-tuning may mirror images.")] = True,
     colour: Annotated[bool, Option("--colour/--no-colour", "--color/--no-color", help="Or change colours.")] = True,
     seed: int = 0,
@@ -89,9 +98,10 @@ def fit(
 
 
 def predict(
-    result: Annotated[Path, Argument(metavar="RESULT", help="The folder that `fit` wrote.")],
+    result: Stored,
     photos: Annotated[Path, Argument(metavar="PHOTOS", help="A folder of images, or one image.")],
     out: Annotated[Path, Option(metavar="CSV", help="Where to write the predictions.")],
+    probabilities: Probabilities = False,
     device: Device = None,
     exclude: Exclude = None,
     cache: Cache = None,
@@ -99,8 +109,27 @@ def predict(
     """Label new images with a model from `fit`."""
     from reliamatch.photos.commands import count_statuses
 
-    predictions = api.predict(result, photos, out=out, device=device, exclude=exclude or (), cache=cache)
+    predictions = api.predict(
+        result, photos, out=out, probabilities=probabilities, device=device, exclude=exclude or (), cache=cache
+    )
     _say(f"{count_statuses(predictions)}\nPredictions: {out}")
 
 
-COMMANDS = [check, fit, predict]
+def evaluate(
+    result: Stored,
+    photos: Annotated[Path, Argument(metavar="LABELED_PHOTOS", help="Labeled images that `fit` has not seen.")],
+    labels: Labels = None,
+    device: Device = None,
+    file_column: FileColumn = None,
+    label_column: LabelColumn = None,
+    unlabeled: Unlabeled = None,
+    folder_labels: FolderLabels = None,
+    exclude: Exclude = None,
+    cache: Cache = None,
+) -> None:
+    """Score a model from `fit` on labels that it has not seen."""
+    exclude = exclude or []
+    _say(api.evaluate(**locals()))
+
+
+COMMANDS = [check, fit, predict, evaluate]

@@ -82,9 +82,12 @@ class Classifier(nn.Module):
         return self.mean.device
 
     @contextmanager
-    def lent(self) -> Iterator[str]:
-        """A name for `Settings.backbone`, valid within the block, under which training starts from a copy of this."""
-        name = f"lent:{id(self)}"
+    def lent(self, identity: str) -> Iterator[str]:
+        """A name for `Settings.backbone`, valid within the block, under which training starts from a copy of this.
+
+        Checkpoints are found by that name, so `identity` must stand for these weights.
+        """
+        name = f"lent:{identity}"
         _lent[name] = self
         try:
             yield name

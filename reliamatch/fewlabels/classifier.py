@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from reliamatch.fewlabels import evidence
 from reliamatch.fewlabels.choice import compare
 from reliamatch.fewlabels.folds import NEVER, deal_folds, find_series
-from reliamatch.fewlabels.heads import Linear, PoolLearner, Rounds, labels_only
+from reliamatch.fewlabels.heads import SETTINGS, Linear, PoolLearner, labels_only
 from reliamatch.fewlabels.space import MAX_ROWS, Space, sample
 
 MODELS = "auto", "pool", "labels"
@@ -37,8 +37,8 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
         The share of the predictions that `accept` lets through that must be right.
     warm_start : bool
         When `fit` gets the same features again, reuse the work that needs no labels. The result is the same.
-    rounds : Rounds or None
-        Other settings for self-training.
+    settings : dict or None
+        Replaces entries of `reliamatch.fewlabels.heads.SETTINGS`, which steer self-training.
     random_state : int, RandomState or None
         Deals the folds, and samples a pool of more than 15,000 rows.
 
@@ -70,13 +70,13 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
         *,
         precision: float = 0.9,
         warm_start: bool = False,
-        rounds: Rounds | None = None,
+        settings: Mapping[str, Sequence[float]] | None = None,
         random_state: Any = 0,
     ) -> None:
         self.model = model
         self.precision = precision
         self.warm_start = warm_start
-        self.rounds = rounds
+        self.settings = settings
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
@@ -101,7 +101,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
 
         trainers: dict[str, Callable[[np.ndarray], Linear]] = {"labels": partial(labels_only, X)}
         if self.model == "pool" or len(X) - len(given) >= MIN_POOL * len(self.classes_):
-            trainers["pool"] = PoolLearner(self.space_, X, given, self.rounds or Rounds()).train
+            trainers["pool"] = PoolLearner(self.space_, X, labels, {**SETTINGS, **(self.settings or {})}).train
         self.held_out_ = {
             name: evidence.hold_out(partial(_trial, train, X), labels, self.groups_, self.folds_)
             for name, train in trainers.items()

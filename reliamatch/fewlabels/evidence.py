@@ -7,6 +7,7 @@ are not simply counted. They show how often a given lead in the scores is right,
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +21,11 @@ from reliamatch.fewlabels.space import sample
 Z = 1.96
 ENOUGH = 3  # independent labels, for a class to be judged
 THIN_CLASSES = 0.1  # the share of the classes that may have fewer, before no accuracy is given
-FACTORS = np.geomspace(0.3, 40, 40)  # on scores with a lead of 1
+FACTORS = np.geomspace(0.05, 40, 50)  # on scores with a lead of 1
 SLIPS = np.geomspace(0.002, 0.5, 10)  # the share of rows whose class has nothing to do with their scores
 DRAWS = 30
+# A strong model finds the pool's class shares in one step. A weak one drifts, and the spread of the draws shows that.
+EM_STEPS = 0, 1, 2, 4, 8
 MAX_VALUES = 60_000  # of the pool's scores, that each draw looks at
 LEARNING_CURVE = 0.3  # the error falls as the number of labels to this power
 MARGIN = 0.5  # the share of the allowed mistakes that acceptance plans for
@@ -125,11 +128,11 @@ class Forecast:
 
         random, scale, predicted = np.random.default_rng(seed), lead(self.scores), self.scores.argmax(axis=1)
         evidence, variance = np.bincount(held.labels, held.weights, classes), 0.0
-        for chances, (factor, slip) in zip(self.chances, _calibrations(held, scale), strict=True):
-            offsets = random.standard_normal(classes) / np.sqrt(evidence + 1)  # no boundary is known exactly
+        for chances, (factor, slip), steps in zip(self.chances, _calibrations(held, scale), cycle(EM_STEPS)):
+            offsets = _offsets(held, factor / scale) + random.standard_normal(classes) / np.sqrt(evidence + 1)
             logits = np.float32(factor / scale) * self.scores + offsets.astype(np.float32)
             likelihood = np.float32(1 - slip) * softmax(logits, axis=1) + np.float32(slip / classes)
-            shares = _class_shares(likelihood)
+            shares = _class_shares(likelihood, steps)
             chances[:] = likelihood[np.arange(len(predicted)), predicted] * shares[predicted] / (likelihood @ shares)
             # A class with few labels may be common and overlooked, whatever the predictions say.
             shares = np.where(evidence < 2 * ENOUGH, shares.clip(1 / classes), shares)
@@ -173,16 +176,24 @@ def _calibrations(held: HeldOut, scale: float) -> list[tuple[float, float]]:
     shares, own = held.counts / held.counts.sum(), (np.arange(len(held.rows)), held.labels)
     right = np.stack([softmax(factor / scale * held.scores + np.log(shares), axis=1)[own] for factor in FACTORS])
     posterior = np.stack([np.log((1 - slip) * right + slip * shares[held.labels]) @ held.weights for slip in SLIPS], 1)
+    # The priors favour few slips and a usual factor, and have tails that let the labels overrule them.
     posterior += 0.25 * np.log(SLIPS) + 4 * np.log1p(-SLIPS)
-    posterior -= 0.5 * (np.log(FACTORS / (2.5 + np.log(len(shares))))[:, None] / 0.8) ** 2
+    posterior -= 2 * np.log1p(np.log(FACTORS / (2.5 + np.log(len(shares))))[:, None] ** 2 / 1.5)
     drawn = np.searchsorted(softmax(posterior).cumsum(), (np.arange(DRAWS) + 0.5) / DRAWS)
     return list(zip(FACTORS[drawn // len(SLIPS)], SLIPS[drawn % len(SLIPS)], strict=True))
 
 
-def _class_shares(likelihood: np.ndarray) -> np.ndarray:
+def _offsets(held: HeldOut, factor: float) -> np.ndarray:
+    """What to add to each class's logit, since a model may favour a class: one Newton step from a normal prior."""
+    chances = softmax(factor * held.scores + np.log(held.counts), axis=1)
+    missing = np.bincount(held.labels, held.weights, len(held.counts)) - held.weights @ chances
+    return missing / (2 * held.weights @ (chances * (1 - chances)) + 2)
+
+
+def _class_shares(likelihood: np.ndarray, steps: int) -> np.ndarray:
     """The pool's, by expectation maximization (Saerens, Latinne and Decaestecker, 2002)."""
     shares = np.full(likelihood.shape[1], 1 / likelihood.shape[1], np.float32)
-    for _ in range(10):
+    for _ in range(steps):
         shares = shares * ((1 / (likelihood @ shares)) @ likelihood) + 1
         shares /= shares.sum()
     return shares

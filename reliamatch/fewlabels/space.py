@@ -7,11 +7,11 @@ from sklearn.preprocessing import normalize
 
 MAX_ROWS = 15_000  # that are learned from without a label: the search for neighbours is quadratic
 MAX_WIDTH = 384
-WHITENING = 0.5  # the power of the variance that a direction is divided by
+WHITENING = 0.45  # the power of the variance that a direction is divided by
 NEIGHBOURS = 5
 ONE_SIDED = 0.25  # the weight of a link that only one of two rows asks for
 HOPS = 2
-FLOOR = 0.1  # the weight left to directions along which neighbours share nothing
+POWER, FLOOR = 0.7, 0.24  # a direction's weight is its agreement to this power, plus the floor
 OWN_SHARE, SMOOTHING_STEPS = 0.2, 10
 TINY = 1e-12
 
@@ -39,35 +39,41 @@ def nearest(queries: np.ndarray, rows: np.ndarray, count: int, own: np.ndarray) 
 
 
 class Space:
-    """A linear map that stretches the directions along which rows agree with their nearest neighbours.
+    """Principal coordinates, and a map that stretches the directions along which rows agree with their neighbours.
 
     Neighbours mostly share their class, and differ in pose, colour and background. `rows` are the rows of the features
-    that it was made from. `points` has them after the map, and `smoothed` after averaging over the neighbour graph.
+    that it was made from, and `points` their coordinates, of length about 1. `smoothed` has them stretched, averaged
+    over the neighbour graph, and of length 1.
     """
 
     def __init__(self, features: np.ndarray, seed: int = 0) -> None:
-        self.rows = sample(len(features), MAX_ROWS, seed)
+        self.rows, width = sample(len(features), MAX_ROWS, seed), min(MAX_WIDTH, features.shape[1])
         x = features[self.rows]
         self.centre = x.mean(axis=0, dtype=np.float64).astype(x.dtype)
-        self.whitening = _whitening(x - self.centre, seed)
-        self.whitened = self.whiten(x)
-        graph = _graph(self.whitened)
-        self.matrix = self.whitening @ _stretching(self.whitened, graph)
-        points = self.project(x)
-        length = np.linalg.norm(points, axis=1).mean() or 1
-        self.matrix, self.points = self.matrix / length, points / length
+        self.axes = _principal_axes(x - self.centre, seed)
+        self.points = self.project(x)
+        self.gram = self.points.T @ self.points
 
-        smoothed = own = normalize(self.points)
+        # The directions are evened out only in part, since the faint ones are mostly noise.
+        self.whitening = (self.gram.diagonal() / len(x) * width + 1) ** -WHITENING
+        self.whitened = normalize(self.points * self.whitening)
+        graph = _graph(self.whitened)
+        stretching = self.whitening[:, None] * _stretching(self.whitened, graph, width)
+        self.stretching = stretching / np.sqrt(np.sum(self.gram @ stretching * stretching) / len(x) + TINY)
+
+        smoothed = own = self.points @ self.stretching
         for _ in range(SMOOTHING_STEPS):
-            smoothed = (1 - OWN_SHARE) * (graph @ smoothed) + OWN_SHARE * own
+            smoothed = graph @ smoothed
+            smoothed += OWN_SHARE / (1 - OWN_SHARE) * own
+            smoothed *= 1 - OWN_SHARE
         self.smoothed = normalize(smoothed)
+
+    def project(self, features: np.ndarray) -> np.ndarray:
+        return (features - self.centre).astype(np.float32, copy=False) @ self.axes
 
     def whiten(self, features: np.ndarray) -> np.ndarray:
         """Unit-length rows, among which neighbours are sought."""
-        return normalize((features - self.centre).astype(np.float32, copy=False) @ self.whitening)
-
-    def project(self, features: np.ndarray) -> np.ndarray:
-        return (features - self.centre).astype(np.float32, copy=False) @ self.matrix
+        return normalize(self.project(features) * self.whitening)
 
     def places(self, rows: np.ndarray) -> np.ndarray:
         """Where these rows of the features are in `self.rows`, or -1."""
@@ -82,19 +88,20 @@ class Space:
             strangers = features[rows[outside]]
             around, _ = nearest(self.whiten(strangers), self.whitened, NEIGHBOURS, places[outside])
             borrowed = self.smoothed[around].mean(axis=1)
-            smoothed[outside] = normalize((1 - OWN_SHARE) * borrowed + OWN_SHARE * normalize(self.project(strangers)))
+            own = normalize(self.project(strangers) @ self.stretching)
+            smoothed[outside] = normalize((1 - OWN_SHARE) * borrowed + OWN_SHARE * own)
         return smoothed
 
 
-def _whitening(centred: np.ndarray, seed: int) -> np.ndarray:
-    """Principal axes, evened out only in part: the faint ones are mostly noise."""
+def _principal_axes(centred: np.ndarray, seed: int) -> np.ndarray:
     count, width = centred.shape
-    if not (size := centred.std()):
+    if not (length := np.sqrt(np.square(centred).sum(dtype=np.float64) / count)):
         return np.zeros((width, 1), np.float32)
     solver = "covariance_eigh" if width <= min(count, 1024) else "auto"
-    pca = PCA(min(MAX_WIDTH, count, width), svd_solver=solver, random_state=seed)
-    variances = pca.fit((centred / size).astype(np.float32)).explained_variance_
-    return (pca.components_.T / (variances + 1) ** WHITENING / size).astype(np.float32)  # 1 is the mean variance
+    pca = PCA(min(MAX_WIDTH, count - 1, width), svd_solver=solver, random_state=seed)
+    return (pca.fit((centred * float(1 / length)).astype(np.float32, copy=False)).components_.T / length).astype(
+        np.float32
+    )
 
 
 def _graph(unit: np.ndarray) -> csr_array:
@@ -106,12 +113,12 @@ def _graph(unit: np.ndarray) -> csr_array:
     return (diags_array(1 / links.sum(axis=1)) @ links).tocsr()
 
 
-def _stretching(unit: np.ndarray, graph: csr_array) -> np.ndarray:
+def _stretching(unit: np.ndarray, graph: csr_array, width: int) -> np.ndarray:
     around = centred = unit - unit.mean(axis=0)
     for _ in range(HOPS):
         around = graph @ around
     variances, axes = np.linalg.eigh(centred.T @ centred)
-    even = axes / np.sqrt(variances.clip(0) + variances.mean() + TINY)
+    even = axes / np.sqrt(variances.clip(0) + variances.sum() / width + TINY)
     shared = even.T @ (centred.T @ around) @ even
     agreement, directions = np.linalg.eigh(shared + shared.T)
-    return even @ directions * (agreement.clip(0) / max(TINY, agreement.max()) + FLOOR)
+    return even @ directions * ((agreement.clip(0) / max(TINY, agreement.max())) ** POWER + FLOOR)

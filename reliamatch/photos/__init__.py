@@ -1,19 +1,20 @@
-"""Train on your own partly labeled images: `check` a folder, `fit` a model to it, and `predict` new images.
+"""Train on your own partly labeled images: `check` a folder, `fit` a model, `predict` images and `evaluate` it.
 
-The three are imported on first use, so that `check` and the command line's help do not wait for torch.
+They are imported on first use, so that `check` and the command line's help do not wait for torch.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from reliamatch.photos.commands import fit, predict
+    from reliamatch.photos.commands import evaluate, fit, predict
     from reliamatch.photos.inventory import check
 
-__all__ = ["check", "fit", "predict"]
+__all__ = ["check", "evaluate", "fit", "predict"]
 
 BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 FINETUNE_STEPS = 600
+PRECISION = 0.9
 
 
 def __getattr__(name: str) -> Any:

@@ -25,14 +25,14 @@ TABLES = """
 """
 
 
-def _location(folder: str | Path | None) -> Path:
+def cache_folder(folder: str | Path | None) -> Path:
     folder = folder or os.environ.get("RELIAMATCH_CACHE") or platformdirs.user_cache_dir("reliamatch")
-    return Path(folder).expanduser() / CACHE_FILE
+    return Path(folder).expanduser()
 
 
 @contextmanager
 def open_cache(folder: str | Path | None) -> Iterator[sqlite3.Connection]:
-    path = _location(folder)
+    path = cache_folder(folder) / CACHE_FILE
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=60)) as cache:
@@ -49,6 +49,6 @@ def with_cache(folder: str | Path | None, work: Callable[[sqlite3.Connection], O
         with open_cache(folder) as cache, cache:
             return work(cache)
     except sqlite3.DatabaseError:
-        set_aside(_location(folder))
+        set_aside(cache_folder(folder) / CACHE_FILE)
     with open_cache(folder) as cache, cache:
         return work(cache)

@@ -14,6 +14,13 @@ from reliamatch.errors import ReliaMatchError
 LABELS = 5  # of each class
 
 
+def digit_pictures(count: int) -> list[tuple[Image.Image, int]]:
+    """The first of scikit-learn's handwritten digits, each with its class."""
+    digits = load_digits()
+    pictures = (Image.fromarray((255 - levels * 255 / 16).astype(np.uint8)) for levels in digits.images[:count])
+    return list(zip(pictures, digits.target.tolist(), strict=False))
+
+
 def write_example(folder: str | Path, images: int = 600) -> Path:
     """scikit-learn's digits as PNG files. A folder that holds this example already stays as the user has sorted it."""
     folder, digits, seen = Path(folder).expanduser(), load_digits(), Counter[int]()

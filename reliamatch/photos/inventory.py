@@ -29,6 +29,7 @@ class Inventory:
         default_factory=dict
     )  # path: class, for images that are scored and never trained on
     splits: dict[str, str] = field(default_factory=dict)  # path: `val` or `test`, for each of those
+    groups: dict[str, str] = field(default_factory=dict)  # path: the part, site or burst that it shows
     unreadable: dict[str, str] = field(default_factory=dict)  # path: reason
     unmatched: list[str] = field(default_factory=list)  # rows of the table
     duplicates: list[list[str]] = field(default_factory=list)  # each list is one picture
@@ -47,6 +48,8 @@ class Inventory:
         unlabeled: str | None = None,
         folder_labels: bool | None = None,
         exclude: str | Sequence[str] = (),
+        group_column: str | None = None,
+        group_pattern: str | None = None,
     ) -> Self:
         """From names alone, so that a mistake in the arguments shows before any image is read."""
         listing = list_folder(Path(photos).expanduser(), exclude)
@@ -58,12 +61,17 @@ class Inventory:
             sources = [path for path in beside if path.is_file()]
         if not sources and (file_column or label_column or unlabeled):
             raise ReliaMatchError("--file-column, --label-column and --unlabeled need a table: pass it with --labels.")
+        if group_column and (group_pattern or not sources):
+            raise ReliaMatchError("--group-column needs a table, passed with --labels, and no --group-pattern.")
 
         listed, names, guesses = list[tuple[str, str]](), list[str](), set[str]()
         for source in sources:
-            read = read_table(source, file_column, label_column, unlabeled)
+            read = read_table(source, file_column, label_column, unlabeled, group_column)
             matched, unmatched = match_rows(read, self.images, self.root)
             listed += matched
+            if group_column:
+                by_group = read._replace(rows=[row._replace(label=row.group) for row in read.rows])
+                self.groups |= {path: name for path, name in match_rows(by_group, self.images, self.root)[0] if name}
             names += [row.label for row in read.rows if row.label]
             guesses |= {row.guess for row in read.rows}
             self.unmatched += [f"row {row.number}: {row.file or '(no file)'}: {reason}" for row, reason in unmatched]
@@ -84,6 +92,10 @@ class Inventory:
         for path, classes in given.items():
             self._give([path], classes)
         self._hold_out(layout)
+        if group_pattern:
+            self.groups = _groups_by_pattern(self.images, group_pattern)
+        if group_column or group_pattern:
+            self._check_groups()
 
         for pattern, paths in by_products(self.images).items():
             self.notes.append(
@@ -130,6 +142,16 @@ class Inventory:
             self.notes.append("Only validation or test images have labels, so those are trained on.")
         else:
             self.splits, self.held_out = splits, {path: self.labels.pop(path) for path in splits}
+
+    def _check_groups(self) -> None:
+        loose = [path for path in self.labels if path not in self.groups]
+        if loose and len(loose) == len(self.labels):
+            raise ReliaMatchError(f"No labeled image has a group. The first of them is {printable(loose[0])}.")
+        if loose:
+            self.notes.append(f"In no group, so each is a group of its own: {some(loose)}.")
+        trained = {self.groups[path] for path in self.labels if path in self.groups}
+        if shared := trained.intersection(self.groups.get(path) for path in self.held_out):
+            self.notes.append(f"Both trained on and held out, which flatters the score: groups {some(sorted(shared))}.")
 
     def _one_spelling(self, labels: list[str]) -> dict[str, str]:
         """Spellings of one class all become the most frequent of them."""
@@ -265,6 +287,15 @@ def check(
     inventory = Inventory.of(photos, labels, file_column, label_column, unlabeled, folder_labels, exclude)
     inventory.settle(scan(inventory.root, inventory.images, None, cache))
     return inventory
+
+
+def _groups_by_pattern(paths: list[str], pattern: str) -> dict[str, str]:
+    """A path's group is what the pattern's brackets capture, or else all that it matches."""
+    try:
+        search = re.compile(pattern).search
+    except re.error as error:
+        raise ReliaMatchError(f"--group-pattern {pattern!r} is not a regular expression: {error}.") from error
+    return {path: "/".join(found.groups("")) or found[0] for path in paths if (found := search(path))}
 
 
 def printable(text: str) -> str:

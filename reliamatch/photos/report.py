@@ -5,80 +5,115 @@ import io
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
+import numpy as np
 import pandas as pd
 
-from reliamatch.photos.estimate import Interval, proportion
+from reliamatch.fewlabels.evidence import ENOUGH, Interval, proportion
+from reliamatch.photos.evaluation import MAX_MATRIX, Evaluation
+from reliamatch.photos.folders import some
 from reliamatch.photos.inventory import Inventory, printable
 from reliamatch.photos.pictures import Reading, Unreadable, read_ahead, read_picture
-from reliamatch.photos.training import Comparison, min_pool
-from reliamatch.photos.verdicts import ACCEPTING
+from reliamatch.photos.training import TITLES, Trained
 
 THUMBNAIL = 192
 GALLERY = 16
 LISTED = 200  # lines of each kind of finding
 
 
-class Score(NamedTuple):
-    right: int
-    images: int
-
-
 @dataclass(frozen=True)
 class Assessment:
-    """Did the unlabeled images, or fine-tuning, help?"""
+    """How good the delivered model is, and why it was chosen."""
 
-    comparison: Comparison
+    trained: Trained
     finetune: bool
-    scores: dict[str, Score]  # of the delivered model, on the user's `val` and `test` splits
-
-    @property
-    def rival(self) -> str:
-        return "fine-tuned" if self.finetune else "with unlabeled images"
+    splits: dict[str, Evaluation]  # on the user's `val` and `test` images
+    classes: list[str]
+    precision: float
+    groups_given: bool
 
     @property
     def delivered(self) -> str:
-        return self.rival if self.comparison.rival_wins else "labels only"
+        return TITLES[self.trained.model]
 
     @property
-    def accuracies(self) -> dict[str, Interval]:
-        tested = {"labels only": self.comparison.labels_only, self.rival: self.comparison.rival}
-        return {name: proportion(held.hits) for name, held in tested.items() if held and len(held.rows)}
+    def accuracy(self) -> Interval | None:
+        """What to expect on the unlabeled images. None if the labels cannot support a figure."""
+        return self.trained.accuracy
+
+    @property
+    def tested(self) -> dict[str, Interval]:
+        """Each model's share of right answers on the held-out labels."""
+        names = ["frozen", TITLES["finetuned"]] if self.finetune else [TITLES["labels"], TITLES["pool"]]
+        tried = zip(names, self.trained.tried, strict=False)
+        return {name: proportion(held.hits) for name, held in tried if self.accuracy}
 
     @property
     def headline(self) -> str:
-        gain, subject = self.comparison.gain, "fine-tuning" if self.finetune else "the unlabeled images"
-        if self.comparison.rival is None:
+        gain, subject = self.trained.gain, "fine-tuning" if self.finetune else "the unlabeled images"
+        if len(self.trained.tried) == 1:
             return "Trained on the labels alone."
-        if gain is None or gain.low <= 0 <= gain.high:
+        if not (gain and self.accuracy) or gain.low <= 0 <= gain.high:
             return f"These labels cannot show whether {subject} helped."
         return f"{subject.capitalize()} {'helped' if gain.low > 0 else 'did not help'}."
 
     @property
-    def explanation(self) -> str:
-        gain, sentences = self.comparison.gain, []
-        if self.comparison.rival is None:
-            classes = self.comparison.labels_only.logits.shape[1]
-            sentences.append(f"With {classes:,} classes, learning from unlabeled images needs {min_pool(classes):,}.")
-        if scores := ", ".join(f"{score.value:.1f}% {name}" for name, score in self.accuracies.items()):
-            sentences.append(f"Accuracy on {len(self.comparison.delivered.rows):,} held-out labels: {scores}.")
-        else:
-            sentences.append("Accuracy is unknown: testing a class takes two different labeled pictures of it.")
-        if gain:
-            sentences.append(f"That is {gain.value:+.1f} points (95% interval {gain.low:+.1f} to {gain.high:+.1f}).")
-        sentences.append(f"Delivered model: {self.delivered}.")
-        for split, (right, images) in self.scores.items():
-            sentences.append(f"Accuracy on the {split} split: {right / images:.1%} ({right:,} of {images:,}).")
+    def estimate(self) -> str:
+        if self.accuracy:
+            return f"Expected accuracy on the unlabeled images: {self.accuracy}."
+        thin = [name for name, few in zip(self.classes, self.trained.delivered.thin, strict=True) if few]
+        needed = f"testing a class takes {ENOUGH} labeled pictures that are not copies or shots of one group"
+        return f"Accuracy is unknown: {needed}. Label more of {some(thin)}."
+
+    @property
+    def choice(self) -> str:
+        sentences, gain = [f"Delivered model: {self.delivered}.", self.trained.reason], self.trained.gain
+        if gain and self.accuracy:
+            scores = " and ".join(f"{score.value:.1f}% {name}" for name, score in self.tested.items())
+            spread = f"a gain of {gain.low:+.1f} to {gain.high:+.1f} points with 95% confidence"
+            sentences.append(f"Of {len(self.trained.delivered.rows):,} held-out labels, right were {scores}: {spread}.")
         return " ".join(sentences)
 
     @property
+    def grouping(self) -> str:
+        groups = self.trained.groups[self.trained.groups >= 0]
+        sizes = np.unique_counts(groups).counts
+        if self.groups_given:
+            return f"The {len(groups):,} labels are in {len(sizes):,} groups, and each group was held out as a whole."
+        if not len(series := sizes[sizes > 1]):
+            return ""
+        return (
+            f"{series.sum():,} labeled images look like {len(series):,} series of shots of one thing, so each series "
+            "was held out as a whole. --group-column or --group-pattern names the true ones."
+        )
+
+    @property
+    def acceptance(self) -> str:
+        aim = f"{100 * self.precision:g}%"
+        if np.isinf(self.trained.thresholds).all():
+            return f"Nothing is accepted, as these labels cannot show that {aim} would be right. More labels may."
+        return f"At least {aim} of the accepted labels are expected to be right."
+
+    @property
+    def findings(self) -> list[str]:
+        scores = [f"Accuracy on the {name} split: {split.summary}" for name, split in self.splits.items()]
+        return [
+            printable(line) for line in (self.estimate, *scores, self.choice, self.grouping, self.acceptance) if line
+        ]
+
+    @property
     def facts(self) -> dict[str, Any]:
-        gain = self.comparison.gain
-        accuracies = {name: score._asdict() for name, score in self.accuracies.items()}
-        splits = {split: score._asdict() for split, score in self.scores.items()}
-        return {"splits": splits, "delivered": self.delivered, "accuracy": accuracies, "gain": gain and gain._asdict()}
+        gain = self.trained.gain if self.accuracy else None
+        return {
+            "delivered": self.delivered,
+            "reason": self.trained.reason,
+            "expected_accuracy": self.accuracy and self.accuracy._asdict(),
+            "accuracy": {name: score._asdict() for name, score in self.tested.items()},
+            "gain": gain and gain._asdict(),
+            "splits": {name: split.facts for name, split in self.splits.items()},
+        }
 
 
 def render(
@@ -115,21 +150,21 @@ def render(
         galleries={name: _gallery(inventory.root, rows, reading) for name, rows in galleries.items()},
         findings=inventory.findings(),
         listed=LISTED,
-        threshold=ACCEPTING.tau0,
+        max_matrix=MAX_MATRIX,
     )
 
 
 def _classes(inventory: Inventory, outcome: Assessment, judged: pd.DataFrame) -> list[dict[str, Any]]:
-    held, sizes = outcome.comparison.delivered, judged.groupby(["label", "status"]).size().to_dict()
+    held, sizes = outcome.trained.delivered, judged.groupby(["label", "status"]).size().to_dict()
     rows, names = [], list(counts := inventory.counts)
     for number, name in enumerate(names):
-        guesses = held.logits[held.labels == number].argmax(dim=1)
+        guesses = held.scores[held.labels == number].argmax(axis=1)
         mistakes = guesses[guesses != number]
         row = {
             "name": name,
             "given": counts[name],
-            "recall": proportion(guesses == number) if len(guesses) else None,
-            "mistaken": names[int(mistakes.mode().values)] if len(mistakes) else "",
+            "recall": proportion(guesses == number) if not held.thin[number] else None,
+            "mistaken": names[np.bincount(mistakes).argmax()] if len(mistakes) else "",
         }
         rows.append(row | {status: sizes.get((name, status), 0) for status in ("accepted", "review")})
     return rows

@@ -21,7 +21,7 @@ from reliamatch.photos.pictures import Reading
 from reliamatch.photos.tables import FORMULA
 
 FORMAT = "reliamatch-result", 2  # version 1 has no `reading`
-EXEMPLARS_FORMAT = "reliamatch-exemplars", 1
+EXEMPLARS_FORMAT = "reliamatch-exemplars", 2  # version 1 has no `thresholds` and no `seen`
 PREDICTIONS, REPORT, MODEL, EXEMPLARS = "predictions.csv", "report.html", "model", "exemplars.safetensors"
 MODEL_FILES = [f"{MODEL}/config.json", f"{MODEL}/model.safetensors", EXEMPLARS]
 STAGING = ".partial-"

@@ -29,6 +29,7 @@ LABEL = (
 FOLDER = r"relativepath", r"(sub)?(folder|dir|directory)(name|path)?"
 FINER = r"species|breed|diagnosis|sub(class|category)"  # beside these, `class` may be a coarser rank
 CORRECTIONS = r".*(label|class|correct|true|truth|actual).*"  # a column that a user adds to predictions.csv
+PROBABILITY = "probability: "  # before a class, in the header of a column of ours
 VOUCHED = {"given", "confirmed", "corrected"}  # the statuses in predictions.csv that make a label the user's
 TICKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
 FORMULA = re.compile(r"'*(?![+-]?[\d.]+$)[=+\-@\t\r]")  # what a spreadsheet would evaluate
@@ -42,6 +43,7 @@ class LabelRow(NamedTuple):
     label: str  # empty if the image is unlabeled
     folder: str = ""
     guess: str = ""  # in predictions.csv, a class that is no label
+    group: str = ""
 
 
 class LabelTable(NamedTuple):
@@ -58,6 +60,7 @@ class Columns:
     file: list[int]
     label: list[int]
     one_hot: list[int] = field(default_factory=list)
+    group: int | None = None
 
     def named(self, name: str) -> int | None:
         return next(iter(_find(self.header, [name])), None)
@@ -86,7 +89,11 @@ def bare(text: str) -> str:
 
 
 def read_table(
-    source: Any, file_column: str | None = None, label_column: str | None = None, unlabeled: str | None = None
+    source: Any,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    unlabeled: str | None = None,
+    group_column: str | None = None,
 ) -> LabelTable:
     """Every row of a file or a DataFrame that names an image or a label, as text."""
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
@@ -111,6 +118,11 @@ def read_table(
         if len(rivals) > 1:
             names = " and ".join(repr(columns.header[column]) for column in rivals)
             raise ReliaMatchError(f"In {where}, {names} could each be the {kind} column. Choose with --{kind}-column.")
+    if group_column:
+        columns.group = next(iter(_chosen(columns.header, group_column)), None)
+        if columns.group is None:
+            seen = ", ".join(repr(cell[:40]) for cell in columns.header[:12]) or "no header"
+            raise ReliaMatchError(f"{where} has no group column {group_column!r}. It has {seen}.")
     rows = _rows(where, columns, body, delimited=path is not None and is_delimited(path))
     if unlabeled is None:
         _ask_about_missing(where, rows)
@@ -155,7 +167,7 @@ def _find_header(top: list[Cells], file_column: str | None, label_column: str | 
 def _guess_labels(columns: Columns, below: list[list[str]]) -> None:
     header = ["" if column in columns.file else cell for column, cell in enumerate(columns.header)]
     if columns.of_predictions:
-        columns.label = _find(header, [CORRECTIONS])
+        columns.label = _find(["" if cell.startswith(PROBABILITY) else cell for cell in header], [CORRECTIONS])
         return
     questions = [column for column, cell in enumerate(header) if cell.startswith("label: ")]  # Label Studio's
     columns.label = questions or _find(header, LABEL)
@@ -198,7 +210,8 @@ def _rows(where: str, columns: Columns, body: Iterable[Cells], delimited: bool) 
             labels = _listed(_unmarked(text))
         labels = [label for label in labels if label and label.lower() not in NO_LABEL]
         if file or labels:
-            rows += [LabelRow(number, file, label, _cell(cells, folder), guess) for label in labels or [""]]
+            group = _cell(cells, columns.group)
+            rows += [LabelRow(number, file, label, _cell(cells, folder), guess, group) for label in labels or [""]]
     return rows
 
 

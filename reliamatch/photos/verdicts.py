@@ -3,20 +3,24 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
+import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from reliamatch.config import FilterSettings
 from reliamatch.data.training import UNLABELED
 from reliamatch.extras import confident_share
+from reliamatch.fewlabels.space import sample
 from reliamatch.filters import CHUNK, Evidence, class_anchors, nearest_anchor, select, top_class
-from reliamatch.photos.heads import MAX_POOL, sample, training_rows
 from reliamatch.photos.network import Head
 
 COLUMNS = ["path", "label", "confidence", "status", "rejected_by", "note"]
-ACCEPTING = FilterSettings(anchor_quantile=0.02, alpha=1, anchor_per_class=False, threshold="capped", tau0=0.9)
+NEAR = FilterSettings(anchor_quantile=0.02, alpha=1, anchor_per_class=False, confidence_filter=False)
+SURE = 0.9  # also the confidence that results without thresholds of their own ask for
 EXEMPLARS = 100  # of each class
+MAX_POOL = 50_000  # images among which they are sought
 
 
 class Exemplars(NamedTuple):
@@ -24,37 +28,58 @@ class Exemplars(NamedTuple):
 
     features: Tensor
     labels: Tensor
+    thresholds: Tensor | None = None  # the confidence that a prediction of each class must exceed
 
     @classmethod
-    def choose(cls, head: Head, features: Tensor, labels: Tensor, seed: int) -> Self:
-        rows = training_rows(labels, (labels == UNLABELED).nonzero()[:, 0], MAX_POOL, seed)
+    def choose(cls, head: Head, features: Tensor, labels: Tensor, thresholds: np.ndarray, seed: int) -> Self:
+        given, pool = ((labels != UNLABELED).nonzero()[:, 0], (labels == UNLABELED).nonzero()[:, 0])
+        rows = torch.cat([given, pool[sample(len(pool), MAX_POOL, seed)]])
         confidence, predicted = top_class(head.logits(features[rows]).softmax(dim=1))
-        sure = confident_share(confidence, predicted, 0.5) | (confidence > ACCEPTING.tau0)
+        sure = confident_share(confidence, predicted, 0.5) | (confidence > SURE)
+        sure &= _like_the_given(features[rows], predicted, features[given], labels[given])
         known = torch.where((labels[rows] == UNLABELED) & sure, predicted, labels[rows])
-        members = [sample((known == label).nonzero()[:, 0], EXEMPLARS, seed) for label in range(len(head.bias))]
-        return cls(features[rows[torch.cat(members)]], known[torch.cat(members)])
+        classes = ((known == label).nonzero()[:, 0] for label in range(len(head.bias)))
+        chosen = torch.cat([members[sample(len(members), EXEMPLARS, seed)] for members in classes])
+        return cls(features[rows[chosen]], known[chosen], torch.from_numpy(thresholds).float())
+
+
+def _like_the_given(features: Tensor, predicted: Tensor, given: Tensor, labels: Tensor) -> Tensor:
+    """Whether each image is about as near to its class's given labels as those are to each other.
+
+    A model is also sure of many images of a class that has no label, and they must not come to stand for another.
+    """
+    counts = labels.bincount()
+    anchors = class_anchors(given, labels, len(counts))
+    own = F.cosine_similarity(given, counts[labels, None] * anchors[labels] - given)[counts[labels] > 1]
+    return F.cosine_similarity(features, anchors[predicted]) >= (own.quantile(0.05) if len(own) else -1)
 
 
 def judge(head: Head, exemplars: Exemplars, features: Tensor, classes: list[str]) -> pd.DataFrame:
     """A row for each image: the columns of predictions.csv but its path, then `similarity` and `runner_up`."""
-    anchors, parts = class_anchors(*exemplars, len(classes)), []
+    anchors, parts = class_anchors(exemplars.features, exemplars.labels, len(classes)), []
+    needed = torch.full_like(head.bias, SURE) if exemplars.thresholds is None else exemplars.thresholds
     for chunk in features.split(CHUNK):
         probabilities = head.logits(chunk).softmax(dim=1)
-        selection = select(Evidence(torch.arange(len(chunk)), chunk, probabilities, *exemplars), ACCEPTING)
-        reasons = [*list(selection.kept)[1:], ""]
-        passed = torch.stack(list(selection.kept.values())[1:]).sum(dim=0)
-        first, second = probabilities.topk(2).indices.T.tolist()
+        evidence = Evidence(torch.arange(len(chunk)), chunk, probabilities, exemplars.features, exemplars.labels)
+        selection, (first, second) = select(evidence, NEAR), probabilities.topk(2).indices.T
+        kept = selection.kept | {"confidence": selection.admitted & (selection.confidence > needed[first])}
+        reasons = [*list(kept)[1:], ""]
+        passed = torch.stack(list(kept.values())[1:]).sum(dim=0)
         columns = {
-            "label": [classes[label] for label in first],
+            "label": [classes[label] for label in first.tolist()],
             "confidence": selection.confidence.double().numpy(),
-            "status": ["accepted" if admitted else "review" for admitted in selection.admitted.tolist()],
+            "status": ["accepted" if admitted else "review" for admitted in kept["confidence"].tolist()],
             "rejected_by": [reasons[count] for count in passed.tolist()],
             "note": "",
             "similarity": nearest_anchor(chunk, anchors)[0].numpy(),
-            "runner_up": [classes[label] for label in second],
+            "runner_up": [classes[label] for label in second.tolist()],
         }
         parts.append(pd.DataFrame(columns))
     return pd.concat(parts, ignore_index=True)
+
+
+def class_probabilities(head: Head, features: Tensor, paths: Iterable[str], classes: list[str]) -> pd.DataFrame:
+    return pd.DataFrame(head.logits(features).softmax(dim=1).numpy(), as_index(paths), pd.Index(classes, dtype=object))
 
 
 def with_unreadable(judged: pd.DataFrame, unreadable: dict[str, str]) -> pd.DataFrame:

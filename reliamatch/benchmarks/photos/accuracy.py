@@ -1,178 +1,175 @@
-"""`fit` against scikit-learn, on the same features."""
+"""`fit` against scikit-learn and cleanlab on the same features, and whether what it claims is true."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold, StratifiedKFold, cross_val_predict
+from sklearn.preprocessing import normalize
 from sklearn.semi_supervised import LabelSpreading, SelfTrainingClassifier
-from torch import Tensor
 
-from reliamatch.benchmarks.photos.common import DATA, OUT, SIDE, SPLITS, Data, digits, embedded, record
-from reliamatch.data.training import UNLABELED
-from reliamatch.photos.heads import neighbour_projection, train_head
-from reliamatch.photos.network import MAX_DEFAULT_SIDE
-from reliamatch.photos.training import Learner, train_frozen
+from reliamatch.benchmarks.photos import draws
+from reliamatch.benchmarks.photos.common import DATA, OUT, Data, record
+from reliamatch.benchmarks.photos.draws import Draw
+from reliamatch.benchmarks.photos.sets import SEVEN, load
+from reliamatch.fewlabels import FewLabelClassifier
+from reliamatch.photos.training import as_head
 from reliamatch.photos.verdicts import Exemplars, judge
 
-
-class Case(NamedTuple):
-    labels: list[int]  # of each known class
-    pool: list[int]  # of each class, the unknown ones last
+SCORED = [*SEVEN, "digits", "fashion"]
+COUNTS, SEEDS = (3, 10), range(5)
 
 
-CASES = {
-    "balanced": Case([4] * 10, [800] * 10),
-    "long-tailed": Case([10] * 10, [round(800 * 20 ** (-rank / 9)) for rank in range(10)]),
-    "unknown-classes": Case([4] * 8, [800] * 10),
-}
+def labels_only(draw: Draw, c: float = 100) -> np.ndarray:
+    unit, given = normalize(draw.features), draw.labels >= 0
+    return LogisticRegression(C=c, max_iter=300).fit(unit[given], draw.labels[given]).predict(unit)
 
 
-def self_training(features: Tensor, labels: Tensor, test: Tensor, *, unit: bool, c: float, threshold: float) -> Any:
-    scale = F.normalize if unit else torch.clone
-    model = SelfTrainingClassifier(LogisticRegression(C=c), threshold=threshold)
-    return model.fit(scale(features).numpy(), labels.numpy()).predict(scale(test).numpy())
+def self_training(draw: Draw, c: float, **selection: Any) -> np.ndarray:
+    unit = normalize(draw.features)
+    if "share" in selection:  # of the pool, added in each of ten rounds
+        selection = {"criterion": "k_best", "k_best": max(1, round(selection["share"] * (draw.labels < 0).sum()))}
+    return SelfTrainingClassifier(LogisticRegression(C=c), **selection).fit(unit, draw.labels).predict(unit)
 
 
-def label_spreading(features: Tensor, labels: Tensor, test: Tensor, *, neighbours: int, alpha: float) -> Any:
+def label_spreading(draw: Draw, neighbours: int, alpha: float) -> np.ndarray:
     model = LabelSpreading("knn", n_neighbors=neighbours, alpha=alpha)
-    return model.fit(F.normalize(features).numpy(), labels.numpy()).predict(F.normalize(test).numpy())
+    return model.fit(normalize(draw.features - draw.features.mean(axis=0)), draw.labels).transduction_
 
 
-# The first of each has scikit-learn's default settings.
 RIVALS: dict[str, list[partial]] = {
     "SelfTraining": [
-        partial(self_training, unit=unit, c=c, threshold=threshold)
-        for unit, c, thresholds in [
-            (False, 1, (0.75, 0.95)),
-            (False, 0.01, (0.75, 0.5)),
-            (True, 10, (0.75, 0.5)),
-            (True, 100, (0.75, 0.9)),
-        ]
-        for threshold in thresholds
+        *(
+            partial(self_training, c=c, threshold=threshold)
+            for c, threshold in [(10, 0.5), (100, 0.5), (100, 0.75), (100, 0.9), (1000, 0.9), (1000, 0.98)]
+        ),
+        partial(self_training, c=100, share=0.05),
     ],
     "LabelSpreading": [
         partial(label_spreading, neighbours=neighbours, alpha=alpha)
-        for neighbours, alpha in [(7, 0.2), (7, 0.9), (20, 0.2), (20, 0.8), (20, 0.95), (50, 0.8)]
+        for neighbours, alpha in product((7, 15, 30), (0.5, 0.9))
     ],
 }
 
 
-class Draw:
-    """One seed's labels and pool. The seed also decides which classes are rare or unknown."""
+def _rival(method: Callable[[Draw], np.ndarray], draw: Draw) -> dict[str, float]:
+    with warnings.catch_warnings(action="ignore"):
+        return draw.errors(method(draw))
 
-    def __init__(self, case: Case, seed: int, source: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]) -> None:
-        random, self.known = np.random.default_rng(seed), len(case.labels)
-        rank = torch.from_numpy(random.permutation(len(case.pool)))
-        truth, test_truth = rank[source[1]], rank[test[1]]
-        rows, labels = [], []
-        for label, size in enumerate(case.pool):
-            given = case.labels[label] if label < self.known else 0
-            members = random.permutation(np.flatnonzero(truth == label))[: given + size].tolist()
-            rows += members
-            labels += [label] * given + [UNLABELED] * (len(members) - given)
-        self.features, self.labels, self.truth = source[0][rows], torch.tensor(labels), truth[rows]
-        self.test, self.test_truth = test[0][test_truth < self.known], test_truth[test_truth < self.known]
-        self.shares = np.array(case.pool[: self.known]) / sum(case.pool[: self.known])
 
-    def errors(self, predicted: Any) -> dict[str, float]:
-        """`error` weighs the known classes as the pool does, and `balanced_error` weighs them alike."""
-        wrong = (torch.as_tensor(predicted) != self.test_truth).double()
-        by_class = 100 * (self.test_truth.bincount(wrong) / self.test_truth.bincount()).numpy()
-        return {"error": by_class @ self.shares, "balanced_error": by_class.mean()}
+def _settings_without(out: Path, name: str) -> dict[str, list[float]]:
+    """The learner's settings as they were fitted without this set. The shipped ones have seen all seven."""
+    table = pd.read_csv(out / "settings.csv", index_col="setting")
+    rows = table[table["left_out"].str.split().map(lambda names: name in names)]
+    return rows[["value", "classes_power", "rows_power", "labels_power", "few_power"]].T.to_dict("list")
 
-    def rival(self, method: partial) -> dict[str, Any]:
+
+def _ours(draw: Draw, seed: int, settings: dict[str, list[float]] | None = None) -> dict[str, Any]:
+    """What `fit` delivers and claims. An accepted image of an unknown class counts as wrong."""
+    fitted, pool = FewLabelClassifier(settings=settings, random_state=seed).fit(*draw[:2]), draw.labels < 0
+    head, features = as_head(fitted), torch.from_numpy(draw.features)
+    exemplars = Exemplars.choose(head, features, torch.from_numpy(draw.labels), fitted.thresholds_, seed)
+    judged = judge(head, exemplars, features, list(map(str, fitted.classes_)))
+    predicted, accepted = judged["label"].astype(int).to_numpy(), (judged["status"] == "accepted").to_numpy() & pool
+    claimed = dict(zip(("expected", "expected_low", "expected_high"), fitted.accuracy_ or (), strict=False))
+    counts = {
+        "pool": pool.sum(),
+        "accepted": accepted.sum(),
+        "accepted_right": (predicted == draw.truth)[accepted].sum(),
+    }
+    return draw.errors(predicted) | {"settings": fitted.model_} | counts | claimed
+
+
+def tune(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT) -> None:
+    """Try scikit-learn's settings. `accuracy` gives each set those that did best on the other sets."""
+    for name in sets or SEVEN:
+        photos, rows = load(name, data), []
+        for labels, seed in product(COUNTS, range(100, 101 if photos.truth.max() > 50 else 102)):
+            facts, draw = {"set": name, "labels": labels, "seed": seed}, draws.plain(photos, labels, seed)
+            for rival, methods in RIVALS.items():
+                rows += [facts | {"method": rival, "settings": str(m.keywords)} | _rival(m, draw) for m in methods]
+        record(out / "tuning.csv", rows, replacing="set")
+
+
+def _tuned(out: Path, name: str, labels: int) -> Iterator[tuple[str, partial]]:
+    tried = pd.read_csv(out / "tuning.csv")
+    others = tried[(tried["set"] != name) & (tried["labels"] == labels)]
+    errors = others.pivot_table("error", ["method", "settings"], "set").mean(axis=1)
+    for rival, methods in RIVALS.items():
+        yield rival, next(method for method in methods if str(method.keywords) == errors[rival].idxmin())
+
+
+def accuracy(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT) -> None:
+    """Every method, with 3 and 10 random labels a class."""
+    for name in sets or SCORED:
+        photos = load(name, data)
+        model, folds = LogisticRegression(C=100, max_iter=300), KFold(5, shuffle=True, random_state=0)
+        taught, rows = cross_val_predict(model, normalize(photos.features), photos.truth, cv=folds), []
+        for labels, seed in product(COUNTS, SEEDS):
+            facts, draw = {"set": name, "labels": labels, "seed": seed}, draws.plain(photos, labels, seed)
+            rows.append(facts | {"method": "labels only"} | _rival(labels_only, draw))
+            for rival, method in _tuned(out, name, labels):
+                rows.append(facts | {"method": rival, "settings": str(method.keywords)} | _rival(method, draw))
+            rows.append(facts | {"method": "reliamatch"} | _ours(draw, seed))
+            if name in SEVEN:
+                rows.append(
+                    facts | {"method": "reliamatch, set left out"} | _ours(draw, seed, _settings_without(out, name))
+                )
+            rows.append(facts | {"method": "all labels"} | draw._replace(truth=photos.truth).errors(taught))
+        record(out / "accuracy.csv", rows, replacing="set")
+
+
+def _situations(name: str) -> Iterator[tuple[str, Callable[..., Draw], Any]]:
+    if name == "pets":
+        yield from (("too few labels", draws.plain, labels) for labels in ([20, 1], [50, 2], [2, 2]))
+        return
+    kinds = {"20:1 pool": draws.long_tail, "unknown classes": draws.unknown_classes, "small pool": draws.small_pool}
+    yield from ((title, kind, labels) for (title, kind), labels in product(kinds.items(), COUNTS))
+    yield "hardest labeled", draws.hardest, 10
+    if name == "tiles":
+        yield "whole tiles labeled", draws.whole_tiles, 4
+
+
+def hard_cases(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT) -> None:
+    """`fit` and the labels alone, where the pool or the labels are not as a method would like them."""
+    for name in sets or [*SCORED, "pets"]:
+        rows = []
+        for (title, kind, labels), seed in product(_situations(name), SEEDS):
+            facts = {"set": name, "case": title, "labels": labels, "seed": seed}
+            draw = kind(load(name, data), labels, seed)
+            rows.append(facts | {"method": "labels only"} | _rival(labels_only, draw))
+            rows.append(facts | {"method": "reliamatch"} | _ours(draw, seed))
+        record(out / "hard_cases.csv", rows, replacing="set")
+
+
+def _doubted(draw: Draw, seed: int) -> Iterator[tuple[str, str, np.ndarray]]:
+    from cleanlab.filter import find_label_issues  # only this benchmark needs it
+
+    yield "reliamatch", "", FewLabelClassifier(random_state=seed).fit(draw.features, draw.labels).doubted_
+    given, folds = np.flatnonzero(draw.labels >= 0), StratifiedKFold(5, shuffle=True, random_state=seed)
+    x, y = normalize(draw.features[given]), draw.labels[given]
+    for c in 10, 100:
         with warnings.catch_warnings(action="ignore"):
-            return {"settings": str(method.keywords)} | self.errors(method(self.features, self.labels, self.test))
-
-    def ours(self, seed: int) -> Iterator[dict[str, Any]]:
-        """What `fit` delivers, then its parts, then the bound that only the pool's true labels can reach."""
-        head, comparison = train_frozen(self.features, self.labels, seed)
-        exemplars = Exemplars.choose(head, self.features, self.labels, seed)
-        pool, given = self.labels == UNLABELED, self.labels != UNLABELED
-        judged = judge(head, exemplars, self.features[pool], list(map(str, range(self.known))))
-        accepted, truth = (judged["status"] == "accepted").to_numpy(), self.truth[pool].numpy()
-        right, unknown = judged["label"].astype(int).to_numpy() == truth, truth >= self.known
-        yield self.errors(head.logits(self.test).argmax(dim=1)) | {
-            "method": "reliamatch fit",
-            "settings": "with the pool" if comparison.rival_wins else "labels only",
-            "accepted": 100 * accepted.mean(),
-            "accepted_right": 100 * right[accepted].mean(),
-            "unknown_accepted": 100 * accepted[unknown].mean() if unknown.any() else None,
-        }
-        learner, known = Learner(self.features, self.labels, seed), self.truth < self.known
-        for name, part in {
-            "labels only": learner.labels_only(self.labels),
-            "projection only": train_head(self.features[given], self.labels[given], seed, learner.projection),
-            "all labels": train_head(self.features[known], self.truth[known], seed),
-        }.items():
-            yield {"method": name} | self.errors(part.logits(self.test).argmax(dim=1))
+            chances = cross_val_predict(LogisticRegression(C=c, max_iter=300), x, y, cv=folds, method="predict_proba")
+            for rule in "prune_by_noise_rate", "both", "confident_learning":  # the first is its default
+                yield "cleanlab", f"C={c}, {rule}", given[find_label_issues(y, chances, filter_by=rule, n_jobs=1)]
 
 
-def draws(data: Path, split: str, seeds: range) -> Iterator[tuple[dict[str, Any], Draw]]:
-    dataset, *parts = SPLITS[split]
-    source, test = (embedded(data, dataset, part) for part in parts)
-    for name, case in CASES.items():
-        for seed in seeds:
-            yield {"dataset": dataset, "case": name, "seed": seed, "image_size": SIDE}, Draw(case, seed, source, test)
-
-
-def tune_rivals(data: Data = DATA, out: Path = OUT) -> None:
-    """Try scikit-learn's settings on the tuning images. `accuracy` takes the best for each case."""
-    rows = [
-        facts | {"method": name} | draw.rival(method)
-        for facts, draw in draws(data, "tuning", range(100, 103))
-        for name, methods in RIVALS.items()
-        for method in methods
-    ]
-    record(out / "rival_tuning.csv", rows, ["case", "method", "settings"], ["error"])
-
-
-def accuracy(dataset: str, data: Data = DATA, out: Path = OUT) -> None:
-    """Every method on the same features of cifar10 or fashion-mnist: three kinds of pool, five seeds."""
-    tuned = pd.read_csv(out / "rival_tuning.csv").groupby(["case", "method", "settings"])["error"].mean()
-    rows = []
-    for facts, draw in draws(data, dataset, range(5)):
-        rows += [facts | {"method": row["method"]} | row for row in draw.ours(facts["seed"])]
-        for name, methods in RIVALS.items():
-            best = next(method for method in methods if str(method.keywords) == tuned[facts["case"], name].idxmin())
-            for kind, method in ("default", methods[0]), ("tuned", best):
-                rows.append(facts | {"method": f"{name}, {kind}"} | draw.rival(method))
-    record(out / f"{dataset}.csv", rows, ["case", "method"], ["error", "balanced_error"])
-
-
-def many_labels(data: Data = DATA, out: Path = OUT) -> None:
-    """CIFAR-10 with 4,000 labels and about 4,000 unlabeled images, on the pretrained backbone at its default size."""
-    parts = ("train", range(20_000, 28_000)), SPLITS["cifar10"][2]
-    source, test = (embedded(data, "cifar10", part, MAX_DEFAULT_SIDE) for part in parts)
-    rows = [
-        {"seed": seed, "image_size": MAX_DEFAULT_SIDE, "method": row["method"]} | row
-        for seed in range(5)
-        for row in Draw(Case([400] * 10, [500] * 10), seed, source, test).ours(seed)
-    ]
-    record(out / "cifar10_4000_pretrained.csv", rows, ["method"], ["error"])
-
-
-def small_pools(data: Data = DATA, out: Path = OUT) -> None:
-    """What a pool gains or loses against the labels alone, even where it is too small for `fit` to use."""
-    dataset, *parts = SPLITS["tuning"]
-    sources = {"cifar10, tuning images": [embedded(data, dataset, part) for part in parts], "digits": digits(data)}
-    rows = []
-    for name, labels, pool, seed in product(sources, (2, 5, 20), (5, 10, 20, 70), range(100, 105)):
-        draw = Draw(Case([labels] * 10, [pool] * 10), seed, *sources[name])
-        given = draw.labels != UNLABELED
-        heads = {
-            "labels_only": train_head(draw.features[given], draw.labels[given], seed),
-            "with_pool": train_head(draw.features, draw.labels, seed, neighbour_projection(draw.features, 10, seed)),
-        }
-        errors = {kind: draw.errors(head.logits(draw.test).argmax(dim=1))["error"] for kind, head in heads.items()}
-        change = {"change": errors["with_pool"] - errors["labels_only"], "image_size": SIDE}
-        rows.append({"dataset": name, "labels_a_class": labels, "pool_a_class": pool, "seed": seed} | errors | change)
-    record(out / "small_pools.csv", rows, ["dataset", "labels_a_class", "pool_a_class"], ["change"])
+def wrong_labels(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT) -> None:
+    """Find the wrong ones among 10 labels a class. This needs `pip install cleanlab`."""
+    for name in sets or SCORED:
+        rows = []
+        for seed in SEEDS:
+            draw = draws.wrong_labels(load(name, data), 10, seed)
+            wrong = (draw.labels >= 0) & (draw.labels != draw.truth)
+            for method, settings, flagged in _doubted(draw, seed):
+                counts = {"wrong": wrong.sum(), "found": wrong[flagged].sum(), "false_alarms": (~wrong[flagged]).sum()}
+                rows.append({"set": name, "seed": seed, "method": method, "settings": settings} | counts)
+        record(out / "wrong_labels.csv", rows, replacing="set")

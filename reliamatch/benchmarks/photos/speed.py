@@ -1,8 +1,11 @@
-"""How fast `fit` embeds large photographs, and how it scales once they are embedded."""
+"""How fast `fit` embeds large photographs, and how it scales once they are embedded.
+
+Times are processor seconds, summed over threads and child processes, so other work on the machine matters little.
+"""
 
 import multiprocessing
+import os
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -17,13 +20,23 @@ from PIL import Image
 from torch import Tensor
 
 from reliamatch import photos
-from reliamatch.benchmarks.photos.common import DATA, OUT, SIDE, SOURCES, SPLITS, Data, embedded, record
+from reliamatch.benchmarks.photos.common import DATA, OUT, Data, record
+from reliamatch.benchmarks.photos.sets import load, sampled
 from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.runtime import Runtime
 from reliamatch.experiments.provenance import peak_memory_mib
+from reliamatch.fewlabels import FewLabelClassifier
 from reliamatch.photos.cache import open_cache
 from reliamatch.photos.network import MAX_DEFAULT_SIDE, feature_identity, open_pretrained
 from reliamatch.photos.scanning import cache_key, file_contents, scan
+
+LABELS = 100
+
+
+def cpu_seconds(run: Callable[[], Any]) -> float:
+    before = sum(os.times()[:4])
+    run()
+    return sum(os.times()[:4]) - before
 
 
 def plain_script(folder: Path, model: Any, workers: int, half_precision: bool) -> Tensor:
@@ -34,15 +47,15 @@ def plain_script(folder: Path, model: Any, workers: int, half_precision: bool) -
         return torch.cat([model(x) for x, _ in torch.utils.data.DataLoader(images, 16, num_workers=workers)])
 
 
-def embedding(data: Data = DATA, out: Path = OUT, images: int = 64, repeats: int = 5) -> None:
+def embedding(data: Data = DATA, out: Path = OUT, images: int = 16, repeats: int = 3) -> None:
     """Read and embed 12-megapixel JPEG files with an empty cache. Loading the network is not timed."""
-    folder, source = data / "photos" / "large", SOURCES["cifar10"](data, download=True)
+    folder, source = data / "photos" / "large", sampled("eurosat", data)
     names = [f"camera/{number}.jpg" for number in range(images)]
     (folder / "camera").mkdir(parents=True, exist_ok=True)
     for number, name in enumerate(names):
         if not (folder / name).exists():  # with grain, so that a file is as large and as slow to decode as a camera's
             grain = np.random.default_rng(number).integers(-8, 9, (3000, 4000, 1), np.int16)
-            pixels = np.asarray(source[number][0].resize((4000, 3000), Image.Resampling.BICUBIC)) + grain
+            pixels = np.asarray(Image.open(source[number]).resize((4000, 3000), Image.Resampling.BICUBIC)) + grain
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / name, quality=92)
     assert len(list((folder / "camera").iterdir())) == images, f"{folder} holds files of a larger run"
 
@@ -59,46 +72,62 @@ def embedding(data: Data = DATA, out: Path = OUT, images: int = 64, repeats: int
     megabytes, rows = np.mean([(folder / name).stat().st_size for name in names]) / 10**6, []
     for repeat in range(repeats):
         for method, run in contenders.items():
-            start = time.perf_counter()
-            run()
-            speed = {"images_per_second": images / (time.perf_counter() - start)}
+            speed = {"images_per_cpu_second": images / cpu_seconds(run)}
             rows.append({"method": method, "repeat": repeat, "images": images, "file_megabytes": megabytes} | speed)
-    record(out / "embedding.csv", rows, ["method"], ["images_per_second"])
+    record(out / "embedding.csv", rows)
 
 
-def as_if_embedded(work: Path, count: int, features: Tensor, truth: Tensor) -> None:
-    """A folder of `count` files with 300 labels, and a cache that holds a real feature vector plus noise for each.
+def many_features(count: int, features: np.ndarray) -> np.ndarray:
+    """Real feature vectors, repeated with noise. Embedding that many images would take a day."""
+    vectors = np.random.default_rng(0).standard_normal((count, features.shape[1]), np.float32)
+    for start in range(0, count, len(features)):
+        vectors[start : start + len(features)] += features[: count - start]
+    return vectors
 
-    Embedding that many would take hours. `fit` reads the files' names and times, and decodes only its thumbnails.
-    """
-    paths = [f"{int(truth[row]) if row < 300 else f'unlabeled/{row // 1000}'}/{row}.bmp" for row in range(count)]
+
+def as_if_embedded(work: Path, vectors: np.ndarray, truth: np.ndarray) -> None:
+    """A folder of placeholder files, and a cache that has their features. `fit` decodes only its thumbnails."""
+    paths = [f"{truth[row] if row < LABELS else f'unlabeled/{row // 1000}'}/{row}.bmp" for row in range(len(vectors))]
     for row, path in enumerate(paths):
         (work / "photos" / path).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (1, 1), row).save(work / "photos" / path)
-    noise, network = torch.Generator().manual_seed(0), open_pretrained(photos.BACKBONE, SIDE, Runtime.detect("cpu"))
+    network = open_pretrained(photos.BACKBONE, None, Runtime.detect("cpu"))
+    key = cache_key(feature_identity(network))
     with open_cache(work / "cache") as cache, cache:
-        contents = file_contents(cache, work / "photos", paths, {})
-        identity = cache_key(feature_identity(network))
-        for row, content in enumerate(contents.values()):
-            vector = features[row % len(features)] + 0.5 * torch.randn(features.shape[1], generator=noise)
-            cache.execute("INSERT INTO pictures VALUES (?, ?, ?, ?)", [identity, content, content, vector.numpy().data])
+        for content, vector in zip(file_contents(cache, work / "photos", paths, {}).values(), vectors, strict=True):
+            cache.execute("INSERT INTO pictures VALUES (?, ?, ?, ?)", [key, content, content, vector.data])
+    scan(work / "photos", paths, network, work / "cache")  # a first scan also reads each file's header
 
 
-def timed_fit(work: Path, seed: int) -> dict[str, Any]:
-    photos.fit(work / "photos", out=work / "result", image_size=SIDE, seed=seed, device="cpu", cache=work / "cache")
-    return {"peak_mib": peak_memory_mib(Runtime.detect("cpu")).get("ram")}
+def _measured(step: str, run: Callable[[], Any]) -> dict[str, Any]:
+    seconds = cpu_seconds(run)
+    return {"step": step, "cpu_seconds": seconds, "peak_mib": peak_memory_mib(Runtime.detect("cpu")).get("ram")}
 
 
-def scale(images: int, data: Data = DATA, out: Path = OUT, seeds: int = 5) -> None:
-    """The whole of `fit` in a new process, imports included, once every image is in the cache."""
-    work, rows = data / "photos" / f"scale-{images}", []
-    if not (work / "ready").exists():
-        as_if_embedded(work, images, *embedded(data, "cifar10", SPLITS["cifar10"][1]))
-        (work / "ready").touch()
-    for seed in range(seeds):
-        start = time.perf_counter()
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            measured = process.submit(timed_fit, work, seed).result()
-        rows.append({"images": images, "seed": seed, "seconds": time.perf_counter() - start} | measured)
-    if rows:
-        record(out / f"scale_{images}.csv", rows, ["images"], ["seconds", "peak_mib"])
+def _learner(count: int, features: np.ndarray, truth: np.ndarray, seed: int) -> list[dict[str, Any]]:
+    vectors, model = many_features(count, features), FewLabelClassifier(warm_start=True, random_state=seed)
+
+    def label_all(labels: int) -> None:
+        model.fit(vectors, np.concatenate([truth[:labels], np.full(count - labels, -1)])).predict_proba(vectors)
+
+    return [_measured("first fit", partial(label_all, LABELS)), _measured("refit", partial(label_all, LABELS + 10))]
+
+
+def _command(work: Path, seed: int) -> list[dict[str, Any]]:
+    run = partial(photos.fit, work / "photos", out=work / "result", seed=seed, device="cpu", cache=work / "cache")
+    return [_measured("reliamatch fit", run)]
+
+
+def scale(images: list[int], data: Data = DATA, out: Path = OUT, seeds: int = 3) -> None:
+    """The learner, and then the whole of `fit`, once every image is embedded. Imports are not timed."""
+    _, features, truth = load("eurosat", data)
+    for count in images:
+        work, rows = data / "photos" / f"scale-{count}", []
+        if not (work / "ready").exists():
+            as_if_embedded(work, many_features(count, features), truth)
+            (work / "ready").touch()
+        for seed in range(seeds):
+            for job in partial(_learner, count, features, truth, seed), partial(_command, work, seed):
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # for its peak memory
+                    rows += [{"images": count, "seed": seed} | row for row in process.submit(job).result()]
+        record(out / "scale.csv", rows, replacing="images")

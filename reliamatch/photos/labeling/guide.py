@@ -10,7 +10,7 @@ import pandas as pd
 from reliamatch.fewlabels.classifier import FOLDS, MIN_POOL
 from reliamatch.fewlabels.evidence import Interval, hold_out, proportion
 from reliamatch.fewlabels.folds import deal_folds
-from reliamatch.fewlabels.heads import Linear, PoolLearner, Rounds, labels_only
+from reliamatch.fewlabels.heads import SETTINGS, Linear, PoolLearner, labels_only
 from reliamatch.fewlabels.space import Space
 from reliamatch.photos.labeling.choosing import FLOOR, SHORTLIST, most_telling, need
 
@@ -137,7 +137,7 @@ class Guide:
         usable, fit = self._usable(labels), partial(labels_only, self.features)
         classes = len(np.unique(labels[usable]))
         if self.space and classes > 1 and (~usable).sum() >= MIN_POOL * classes:
-            fit = partial(PoolLearner(self.space, self.features, np.flatnonzero(usable), Rounds()).train)
+            fit = partial(PoolLearner(self.space, self.features, np.where(usable, labels, -1), SETTINGS).train)
 
         def train(part: np.ndarray) -> Model | None:
             given, numbers = usable & (part >= 0), np.full(len(part), -1)
