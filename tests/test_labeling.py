@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from photo_files import album, picture, save_backbone
 from typer.testing import CliRunner
 
 from reliamatch import ReliaMatchError, cli
+from reliamatch.benchmarks import labeling as benchmark
 from reliamatch.fewlabels import space
 from reliamatch.photos.inventory import Inventory
 from reliamatch.photos.labeling import choosing, guide, label, store
@@ -251,6 +253,15 @@ def test_a_cluster_without_labels_is_asked_for_once_there_is_a_model():
     assert 3 in truth[list(chosen)]
 
 
+def test_a_cluster_that_was_skipped_is_not_asked_for_first_again():
+    features, truth = blobs([100, 30, 30])
+    helper, labels, available = Guide(features), np.full(160, -1), np.ones(160, bool)
+    (first,) = helper.choose(labels, None, available, count=1)
+    available[first] = False
+    (second,) = helper.choose(labels, None, available, count=1)
+    assert truth[first] == 0 != truth[second]
+
+
 def test_need_is_highest_where_two_classes_tie():
     needs = choosing.need(np.array([[1.0, 1, 0], [1, 0.8, 0], [3, 0, 0]]), floor=0.02)
     assert needs[0] == pytest.approx(1.02)
@@ -324,6 +335,12 @@ def test_labels_of_folders_and_tables_join_the_file_and_corrections_outlast_them
     expected = {"r/0.png": "b", "r/1.png": "r", "b/0.png": "b", "b/1.png": "b"}
     expected |= {"unlabeled/red-0.png": "new", "unlabeled/blue-1.png": "b"}
     assert Inventory.of(root, view.path).labels == expected
+
+    corrected = pd.DataFrame({"file": ["blue-1.png", "r/0.png", "r/1.png"], "label": ["r", "r", "new"]})
+    (root / "b/1.png").unlink()
+    kept, stray = label(root, corrected, **options).session.progress()["notes"]
+    assert ("'r/0.png'" in kept, "b/1.png" in stray) == (True, True)
+    assert saved(view.path) == expected | {"unlabeled/blue-1.png": "r", "r/1.png": "new"}
     shutil.copy(view.path, tmp_path / "mine.csv")
     assert label(root, tmp_path / "mine.csv", **options).path == tmp_path / "mine.csv"
 
@@ -366,3 +383,23 @@ def test_the_widget_answers_by_message_and_keeps_no_picture_in_its_state(tmp_pat
     assert sent[0]["ticket"] == "t"
     assert sent[0]["reply"]["picture"].startswith("data:image/jpeg;base64,/9j/")
     assert "base64" not in str(view.get_state())
+
+
+# ----- The benchmark
+
+
+def test_the_benchmark_spends_exactly_its_labels_and_counts_the_random_ones():
+    features, truth = blobs([40, 40, 40])
+    played = list(benchmark.play(partial(benchmark.by_view, Guide(features), 0.02), truth, 12))
+    assert [(count, (labels >= 0).sum(), len(drawn)) for count, labels, drawn in played] == [
+        (2, 6, 0),
+        (3, 9, 0),
+        (5, 15, 1),
+        (10, 30, 3),
+    ]
+
+
+def test_the_benchmark_gives_a_set_the_setting_that_won_elsewhere():
+    rows = [("a", "x", 0), ("a", "y", 9), ("b", "x", 2), ("b", "y", 1)]
+    kept = benchmark.left_out(pd.DataFrame(rows, columns=["set", "setting", "error"]).assign(rule="view"))
+    assert kept["error"].tolist() == [9, 2]

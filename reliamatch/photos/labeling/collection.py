@@ -21,8 +21,6 @@ from reliamatch.photos.network import open_pretrained
 from reliamatch.photos.pictures import Reading
 from reliamatch.photos.scanning import scan
 
-GIVEN = "folder", "table"  # the sources of labels that were not made in the view
-
 
 @dataclass(frozen=True)
 class Collection:
@@ -119,21 +117,36 @@ def _folders_are_no_classes(inventory: Inventory, earlier: Entries) -> bool:
 
 
 def _take_given(file: LabelFile, inventory: Inventory, source: str, drop_folders: bool) -> list[str]:
-    """A label that the file has is never replaced: it may be a correction. Returns notes for the user."""
-    differing = []
+    """Copy the given labels, without replacing any that the user has changed in the file. Returns notes for the user.
+
+    The source of a table's label repeats that label, which shows whether it has been changed since.
+    """
+    differing, cells = [], {path: path_cell(path) for path in inventory.images}
     with file.editing() as entries:
         spelling = {fold(entry.label): entry.label for entry in entries.values()}
-        for path in inventory.images if drop_folders else ():
-            entry = entries.get(path_cell(path))
-            if entry and entry.source == "folder" and fold(entry.label) in map(fold, path.split("/")):
-                del entries[path_cell(path)]
-        for path, label in (inventory.labels | inventory.held_out).items():
-            entry = entries.get(cell := path_cell(path), Entry("", ""))
-            if not entry.label:
-                entries[cell] = Entry(spelling.get(fold(label), tidy(label)), source, entry.others)
-            elif entry.source in GIVEN and fold(entry.label) != fold(label) and source == "table":
+        for path, cell in cells.items() if drop_folders else ():
+            if cell in entries and _from_folder(entries[cell], path):
+                del entries[cell]
+        for path, given in (inventory.labels | inventory.held_out).items():
+            entry, label = entries.get(cells[path], Entry("", "")), spelling.get(fold(given), printable(tidy(given)))
+            # A label that is also the name of the image's folder may be only that, and no correction by the table.
+            untouched = _from_folder(entry, path) or (entry.source == f"table:{entry.label}" and not _in(path, label))
+            if not entry.label or (source == "table" and untouched and entry.label != label):
+                entries[cells[path]] = Entry(label, f"table:{label}" if source == "table" else source, entry.others)
+            elif source == "table" and entry.label != label:
                 differing.append(path)
-    return [f"The label in {file.path.name} is kept over that of the table: {some(differing)}."] if differing else []
+    notes = [f"The label in {file.path.name} is kept over that of the table: {some(differing)}."] if differing else []
+    if strays := sorted(entries.keys() - cells.values()):
+        notes.append(f"Rows of {file.path.name} that name none of these images: {len(strays):,}, such as {strays[0]}.")
+    return notes
+
+
+def _from_folder(entry: Entry, path: str) -> bool:
+    return entry.source == "folder" and _in(path, entry.label)
+
+
+def _in(path: str, folder: str) -> bool:
+    return fold(folder) in map(fold, path.split("/"))
 
 
 def _held_out(inventory: Inventory) -> set[str]:

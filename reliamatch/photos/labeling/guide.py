@@ -37,9 +37,9 @@ class Review(NamedTuple):
 class Guide:
     """It does the slow work, which needs no labels, when it is made. After that it keeps nothing about labels."""
 
-    def __init__(self, features: np.ndarray, seed: int = 0) -> None:
+    def __init__(self, features: np.ndarray, seed: int = 0, space: Space | None = None) -> None:
         self.features, self.seed = features, seed
-        self.space = Space(features, seed) if len(features) > 1 else None
+        self.space = space or (Space(features, seed) if len(features) > 1 else None)
         self.order = np.random.default_rng([seed, 1]).permutation(len(features))
         self.in_graph = np.isin(np.arange(len(features)), self.space.rows if self.space else [])
 
@@ -63,11 +63,15 @@ class Guide:
         passed: Sequence[int] = (),
         count: int = BATCH,
         floor: float = FLOOR,
+        mixed: bool = True,
     ) -> dict[int, str]:
-        """The next rows to label among the `available`, each with its reason. Those in `passed` come last of all."""
+        """The next rows to label among the `available`, each with its reason.
+
+        Those in `passed` come last of all. If the batch is `mixed`, some of it is drawn at random.
+        """
         if self.space is None:
             return dict.fromkeys(self.draw(available, count), "typical")
-        drawn = self.draw(available, count // RANDOM_EVERY if model else 0)
+        drawn = self.draw(available, count // RANDOM_EVERY if model and mixed else 0)
         left = available.copy()
         left[drawn] = False
         if (fresh := left & ~np.isin(np.arange(len(left)), passed)).any():
@@ -75,7 +79,8 @@ class Guide:
         rows = np.flatnonzero(left & self.in_graph)
         rows = np.concatenate([rows, self.draw(left & ~self.in_graph, max(0, SHORTLIST - len(rows)))]).astype(int)
         needs = need(model.head.scores(self.features[rows]), floor) if model and len(rows) else np.ones(len(rows))
-        known = np.concatenate([np.flatnonzero(self._usable(labels)), drawn]).astype(int)
+        skipped = ~available & (labels < 0)  # their look-alikes would only be skipped too
+        known = np.concatenate([np.flatnonzero(self._usable(labels) | skipped), drawn]).astype(int)
         chosen = most_telling(self.space, self.features, rows, needs, known, count - len(drawn), self.seed)
 
         unsure = set(rows[needs > np.median(needs)].tolist()) if len(rows) else set()

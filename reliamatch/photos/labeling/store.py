@@ -24,7 +24,7 @@ MAX_NAME = 100
 
 class Entry(NamedTuple):
     label: str  # empty for an image that was skipped
-    source: str  # folder, table, chosen, random or skipped
+    source: str  # folder, table:LABEL, chosen, random or skipped
     others: tuple[str, ...] = ()  # the cells of columns that the user has added
 
 
