@@ -27,10 +27,10 @@ DRAWS = 30
 # A strong model finds the pool's class shares in one step. A weak one drifts, and the spread of the draws shows that.
 EM_STEPS = 0, 1, 2, 4, 8
 MAX_VALUES = 60_000  # of the pool's scores, that each draw looks at
-LEARNING_CURVE = 0.3  # the error falls as the number of labels to this power
+MISFIT = 0.1  # the share of the error by which a forecast may be off, however many labels there are
 MARGIN = 0.5  # the share of the allowed mistakes that acceptance plans for
 LUCK = 0.25  # nothing is accepted if a model short of the precision would get every label right this often
-DOUBT = 0.15  # a label is doubted if it is less than this times as probable as the best class
+DOUBT = 0.07  # a label is doubted if it is less than this times as probable as the best class
 
 
 class Interval(NamedTuple):
@@ -96,8 +96,8 @@ class HeldOut:
     @property
     def doubted(self) -> np.ndarray:
         """For each row, whether its label looks wrong."""
-        chances = self.probabilities
-        return (chances[np.arange(len(chances)), self.labels] < DOUBT * chances.max(axis=1)) & ~self.thin[self.labels]
+        chances, bar = self.probabilities, DOUBT + 1.5 / (len(self.rows) + 1)  # few labels allow no sharp probabilities
+        return (chances[np.arange(len(chances)), self.labels] < bar * chances.max(axis=1)) & ~self.thin[self.labels]
 
 
 def hold_out(
@@ -127,9 +127,12 @@ class Forecast:
             return
 
         random, scale, predicted = np.random.default_rng(seed), lead(self.scores), self.scores.argmax(axis=1)
-        evidence, variance = np.bincount(held.labels, held.weights, classes), 0.0
+        evidence, variance, foreseen = np.bincount(held.labels, held.weights, classes), 0.0, 0.0
         for chances, (factor, slip), steps in zip(self.chances, _calibrations(held, scale), cycle(EM_STEPS)):
-            offsets = _offsets(held, factor / scale) + random.standard_normal(classes) / np.sqrt(evidence + 1)
+            tested = softmax(factor / scale * held.scores + np.log(held.counts), axis=1)
+            top = (1 - slip) * tested[np.arange(len(tested)), held.scores.argmax(axis=1)] + slip / classes
+            foreseen += held.weights @ (1 - top) / DRAWS
+            offsets = _offsets(held, tested) + random.standard_normal(classes) / np.sqrt(evidence + 1)
             logits = np.float32(factor / scale) * self.scores + offsets.astype(np.float32)
             likelihood = np.float32(1 - slip) * softmax(logits, axis=1) + np.float32(slip / classes)
             shares = _class_shares(likelihood, steps)
@@ -137,6 +140,8 @@ class Forecast:
             # A class with few labels may be common and overlooked, whatever the predictions say.
             shares = np.where(evidence < 2 * ENOUGH, shares.clip(1 / classes), shares)
             variance += np.sum(shares**2 / evidence.clip(0.5)) / DRAWS
+        # With many classes a softmax foresees too few mistakes, and the held-out labels show by how much.
+        self.chances = 1 - ((1 - self.chances) * (held.weights @ ~held.hits + 3) / (foreseen + 3)).clip(0, 1)
         self.worth = 1 / variance  # the size of a fair sample of the pool that would say as much as the labels do
 
     @property
@@ -146,8 +151,9 @@ class Forecast:
             return None
         angles = np.arcsin(np.sqrt(self.chances.mean(axis=1).clip(0, 1)))  # here a share's variance is 1 / (4 n)
         # The delivered model has more labels than the tested ones had.
-        value = 1 - np.cos(angles.mean()) ** 2 * (1 - 1 / self.folds) ** LEARNING_CURVE
+        value = 1 - np.cos(angles.mean()) ** 2 * (1 - 1.2 / self.folds**2)
         noise = (0.5 + 3 / self.worth) / self.worth + 1 / max(self.size, len(self.scores))
+        noise += MISFIT**2 * (1 - value) / max(value, 0.5)
         reach = Z * np.sqrt(angles.var() + noise / 4) * np.array([0, -1, 1])
         return Interval(*(100 * np.sin((np.arcsin(np.sqrt(value)) + reach).clip(0, np.pi / 2)) ** 2).tolist())
 
@@ -183,9 +189,8 @@ def _calibrations(held: HeldOut, scale: float) -> list[tuple[float, float]]:
     return list(zip(FACTORS[drawn // len(SLIPS)], SLIPS[drawn % len(SLIPS)], strict=True))
 
 
-def _offsets(held: HeldOut, factor: float) -> np.ndarray:
+def _offsets(held: HeldOut, chances: np.ndarray) -> np.ndarray:
     """What to add to each class's logit, since a model may favour a class: one Newton step from a normal prior."""
-    chances = softmax(factor * held.scores + np.log(held.counts), axis=1)
     missing = np.bincount(held.labels, held.weights, len(held.counts)) - held.weights @ chances
     return missing / (2 * held.weights @ (chances * (1 - chances)) + 2)
 
