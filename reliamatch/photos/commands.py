@@ -3,7 +3,6 @@
 import html
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +131,7 @@ def fit(
         groups = [inventory.groups.get(path) for path in paths] if inventory.groups else None
         trained, tuner = frozen(learner.fit(features.numpy(), given, groups)), None
 
-        def embed(names: list[str], network: Classifier) -> torch.Tensor:
+        def embed(network: Classifier, names: list[str]) -> torch.Tensor:
             return _features_again(inventory.root, names, network, cache, found.reading)
 
         if finetune:
@@ -141,7 +140,12 @@ def fit(
             facts["finetuning"] = options = {"steps": steps, "flip": chosen.flip, "colour": chosen.colour}
             tuner = finetuning.FineTuner.of(network, images, classes, cache_folder(cache), seed=seed, **options)
             network, features, trained = finetuning.finetune(
-                tuner, learner, features.numpy(), given, forced, partial(embed, paths)
+                tuner,
+                learner,
+                features.numpy(),
+                given,
+                forced,
+                lambda tuned, rows: embed(tuned, [paths[row] for row in rows]),
             )
         set_head(network, trained.head, classes)
 
@@ -151,7 +155,7 @@ def fit(
         chances = [class_probabilities(trained.head, features, paths, classes)] if probabilities else []
         splits: dict[str, Evaluation] = {}
         if held := [path for path in inventory.held_out if path not in spare]:
-            unseen = embed(held, network)
+            unseen = embed(network, held)
             chances.append(class_probabilities(trained.head, unseen, held, classes))
             scored = judge(trained.head, exemplars, unseen, classes).set_index(as_index(held))
             scored["truth"] = [inventory.held_out[path] for path in held]

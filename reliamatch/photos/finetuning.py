@@ -1,14 +1,16 @@
-"""`--finetune`: train the network's last layers on the labeled images, starting from the frozen model."""
+"""`--finetune`: train the network's last layers on the labeled images, and fit a new head to its features."""
 
 import copy
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import clone
 from timm.models import group_parameters
 from torch import Tensor, nn
 
@@ -20,13 +22,16 @@ from reliamatch.fewlabels import FewLabelClassifier
 from reliamatch.fewlabels.choice import compare
 from reliamatch.fewlabels.evidence import Forecast, hold_out
 from reliamatch.fewlabels.folds import NEVER, deal_folds
+from reliamatch.fewlabels.heads import labels_only
+from reliamatch.fewlabels.space import sample
 from reliamatch.loop import Loop
-from reliamatch.photos.network import Head, feature_identity, get_head, set_head
+from reliamatch.photos.network import Head, feature_identity, set_head
 from reliamatch.photos.pictures import Reading, as_batch, read_ahead, read_picture
 from reliamatch.photos.scanning import progress_bar
 from reliamatch.photos.training import Trained, as_head, frozen
 
 FOLDS = 3  # each costs a whole run
+FOLD_POOL = 2000  # unlabeled images that each fold embeds again
 TRAINED_SHARE = 1 / 3  # of the layers. The earlier ones need no gradients, which nearly halves the time of a step
 START_FACTOR = 0.5  # on the head's logits. It fits the labels already, and a confident head would teach nothing
 BATCH = 16
@@ -41,10 +46,7 @@ FINETUNING: dict[str, Any] = {
     "weight_decay": 0.05,
     "warmup": 0.1,
     "shift": 0.0625,
-    "operations": 1,
-    "operation_chance": 0.5,
-    "magnitude": 0.3,
-    "cutout": 0,  # it would cover the small defect that makes the class
+    "view": "weak",
     "curve_points": 1,
 }
 
@@ -76,8 +78,12 @@ class FineTuner:
         job = settings.run_id(fingerprint(images, note=feature_identity(network)))
         return cls(network, images, classes, settings, cache / "finetuning" / job)
 
-    def train(self, head: Head, labels: np.ndarray, title: str = "Fine-tuning") -> Classifier:
-        """`labels` has an entry for each of `images`. Those with -1 are left out."""
+    def train(self, features: np.ndarray, labels: np.ndarray, title: str = "Fine-tuning") -> Classifier:
+        """The frozen `features` and the `labels` have a row for each of `images`. Those with -1 are left out.
+
+        Training starts from logistic regression, since a random head's gradients would damage the features.
+        """
+        head = Head(*(torch.from_numpy(part).float() for part in labels_only(features, labels)))
         start, kept = copy.deepcopy(self.network), torch.from_numpy(labels >= 0)
         set_head(start, head.scaled(START_FACTOR), self.classes)
         _freeze_early_layers(start.backbone)
@@ -107,43 +113,54 @@ def finetune(
     features: np.ndarray,
     labels: np.ndarray,
     forced: bool,
-    embed: Callable[[Classifier], Tensor],
+    embed: Callable[[Classifier, np.ndarray], Tensor],
 ) -> tuple[Classifier, Tensor, Trained]:
-    """The network to deliver, its features of every row, and the evidence. Its rival is the frozen `fitted`."""
+    """The network to deliver, its features of every row, and the evidence. Its rival is the frozen `fitted`.
+
+    `embed` gives a network's features of some rows.
+    """
     given, seed, folds = labels >= 0, tuner.settings.seed, np.full(len(labels), NEVER)
     folds[given] = deal_folds(labels[given], fitted.groups_[given], FOLDS, seed)
-    refitted, heads = copy.copy(fitted).set_params(model=fitted.model_, warm_start=True), dict[int, Head]()
+    pool = np.flatnonzero(~given)
+    used = np.union1d(np.flatnonzero(given), pool[sample(len(pool), FOLD_POOL, seed)])
 
-    def try_frozen(known: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        head = heads[folds[rows[0]]] = as_head(refitted.fit(features, known, fitted.groups_))
-        return head.logits(torch.from_numpy(features[rows])).numpy()
+    def scores(vectors: np.ndarray, known: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        head = refit(fitted, vectors, known[used])
+        return head.logits(torch.from_numpy(vectors[used.searchsorted(rows)])).numpy()
 
     def try_tuned(known: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        tuned = tuner.train(heads[folds[rows[0]]], known[given], f"Fine-tuning, fold {folds[rows[0]] + 1}")
-        return get_head(tuned).logits(tuned.embed(tuner.images[torch.from_numpy(known[given] < 0)])[0].cpu()).numpy()
+        tuned = tuner.train(features[given], known[given], f"Fine-tuning, fold {folds[rows[0]] + 1}")
+        return scores(embed(tuned, used).numpy(), known, rows)
 
-    before, after = (hold_out(trial, labels, fitted.groups_, folds) for trial in (try_frozen, try_tuned))
+    trials = partial(scores, features[used]), try_tuned
+    before, after = (hold_out(trial, labels, fitted.groups_, folds) for trial in trials)
     (gain, wins), kept = compare(before, after, expected=0), frozen(fitted)
     if not (wins or forced):
         reason = f"Fine-tuning did no better on the held-out labels, so the network stays frozen. {kept.reason}"
         return tuner.network, torch.from_numpy(features), replace(kept, reason=reason, tried=(before, after), gain=gain)
 
-    tuned = tuner.train(kept.head, labels[given])
-    head, features_now = get_head(tuned), embed(tuned)
-    forecast = Forecast(after, head.logits(features_now).numpy()[~given], folds.max() + 1, seed)
-    reason = "Fine-tuning did better on the held-out labels." if wins else "You chose it over the frozen network."
+    tuned = tuner.train(features[given], labels[given])
+    vectors = embed(tuned, np.arange(len(labels)))
+    head = refit(fitted, vectors.numpy(), labels)
+    forecast = Forecast(after, head.logits(vectors).numpy()[~given], folds.max() + 1, seed)
     trained = replace(
         kept,
         head=head.scaled(after.factor),
         model="finetuned",
-        reason=reason,
+        reason="Fine-tuning did better on the held-out labels." if wins else "You chose it over the frozen network.",
         delivered=after,
         tried=(before, after),
         gain=gain,
         accuracy=forecast.accuracy,
         thresholds=forecast.thresholds(fitted.precision),
     )
-    return tuned, features_now, trained
+    return tuned, vectors, trained
+
+
+def refit(fitted: FewLabelClassifier, features: np.ndarray, labels: np.ndarray) -> Head:
+    """The same kind of head on other features, uncalibrated: a network that has learned the labels cannot be tested."""
+    again = clone(fitted).set_params(model=fitted.model_).fit(features, labels)
+    return as_head(again).scaled(1 / again.held_out_[again.model_].factor)
 
 
 def _freeze_early_layers(backbone: Any) -> None:

@@ -11,10 +11,9 @@ from reliamatch.benchmarks.photos.common import DATA, OUT, Data, record
 from reliamatch.benchmarks.photos.sets import load, tile_numbers
 from reliamatch.engine.runtime import Runtime
 from reliamatch.fewlabels import FewLabelClassifier
-from reliamatch.photos.finetuning import FineTuner, read_images
+from reliamatch.photos.finetuning import FineTuner, read_images, refit
 from reliamatch.photos.network import open_pretrained
 from reliamatch.photos.pictures import Reading
-from reliamatch.photos.training import as_head
 
 
 def finetuning(
@@ -40,9 +39,10 @@ def finetuning(
         fitted, start = FewLabelClassifier(random_state=seed).fit(*draw[:2], groups), time.process_time()
         options = {"seed": seed, "flip": name != "digits"}
         tuner = FineTuner.of(network, pictures[given], classes, data / "photos" / "cache", steps, **options)
-        tuned, predicted = tuner.train(as_head(fitted), found.truth[given]), found.truth.copy()
+        tuned = tuner.train(found.features[given], found.truth[given])
         cost = {"cpu_seconds": time.process_time() - start}
-        predicted[~given] = tuned.embed(pictures[~given])[1].argmax(dim=1).numpy()
+        vectors = tuned.embed(pictures)[0]
+        predicted = refit(fitted, vectors.numpy(), draw.labels).logits(vectors).argmax(dim=1).numpy()
         tuner.clear()
         facts = {"set": name, "image_size": image_size, "labels": given.sum(), "pool": (~given).sum(), "seed": seed}
         rows.append(facts | {"method": "frozen"} | draw.errors(fitted.predict(found.features)))
