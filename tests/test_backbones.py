@@ -8,7 +8,7 @@ import reliamatch
 from reliamatch import Classifier, ReliaMatchError, backbones
 from reliamatch.convolution import PairedConvolution
 
-OWN = timm.list_models(module=backbones.__name__.split(".")[-1])
+OWN = timm.list_models(module=backbones.__name__.split(".")[-1], exclude_filters="feature_head")  # those for images
 
 
 @pytest.mark.parametrize("name", OWN)

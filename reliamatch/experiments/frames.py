@@ -98,11 +98,9 @@ def own(rows: Rows, queue: Queue) -> pd.DataFrame:
     if asked.settings:
         remarks.append(f"Changed from each method's recipe: {spell(asked.settings)}.")
     if asked.tuned:
-        changed = "; ".join(
-            f"{run.row}: {spell(changes_from_recipe(run.settings)) or 'none'}"
-            for run in runs.drop_duplicates(ROW).itertuples()
-        )
-        remarks.append(f"Tuned on validation data. Changes from the recipes: {changed}.")
+        won = {run.row: changes_from_recipe(run.settings).items() - asked.settings.items() for run in runs.itertuples()}
+        changed = "; ".join(f"{row}: {spell(dict(sorted(changes))) or 'as it is'}" for row, changes in won.items())
+        remarks.append(f"Tuned on validation data. {changed}.")
     if asked.shipped:
         reused = sum(1 for run in queue.runs if stored.shipped().find(run) and not mine.find(run))
         remarks.append(f"Shipped records were reused on request, for {reused} of the {len(queue.runs)} runs.")
