@@ -28,7 +28,7 @@ DRAWS = 30
 EM_STEPS = 0, 1, 2, 4, 8
 MAX_VALUES = 60_000  # of the pool's scores, that each draw looks at
 MISFIT = 0.1  # the share of the error by which a forecast may be off, however many labels there are
-MARGIN = 0.5  # the share of the allowed mistakes that acceptance plans for
+MARGIN = 0.7  # the share of the allowed mistakes that acceptance plans for
 LUCK = 0.25  # nothing is accepted if a model short of the precision would get every label right this often
 DOUBT = 0.07  # a label is doubted if it is less than this times as probable as the best class
 

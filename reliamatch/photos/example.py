@@ -12,6 +12,8 @@ from reliamatch.engine.storage import write_atomically
 from reliamatch.errors import ReliaMatchError
 
 LABELS = 5  # of each class
+WRONG = {10: 7, 14: 3}  # two labels are wrong on purpose: a 0 is filed under 7, and a 4 under 3
+TEST_EVERY = 4
 
 
 def digit_pictures(count: int) -> list[tuple[Image.Image, int]]:
@@ -21,15 +23,19 @@ def digit_pictures(count: int) -> list[tuple[Image.Image, int]]:
     return list(zip(pictures, digits.target.tolist(), strict=False))
 
 
-def write_example(folder: str | Path, images: int = 600) -> Path:
-    """scikit-learn's digits as PNG files. A folder that holds this example already stays as the user has sorted it."""
-    folder, digits, seen = Path(folder).expanduser(), load_digits(), Counter[int]()
+def write_example(folder: str | Path, images: int = 500) -> Path:
+    """scikit-learn's digits in `train`, `unlabeled` and `test`. Files that the user has moved stay where they are."""
+    folder, seen = Path(folder).expanduser(), Counter[int]()
     if any(path.is_file() and path.name[0] != "." and not path.match("digit-*.png") for path in folder.rglob("*")):
         raise ReliaMatchError(f"{folder} holds other files. Choose an empty folder for the example.")
     present = {path.name for path in folder.rglob("*.png")}
-    for number, (levels, digit) in enumerate(zip(digits.images[:images], digits.target, strict=False)):
+    for number, (picture, digit) in enumerate(digit_pictures(images)):
         seen[digit] += 1
+        if seen[digit] <= LABELS:
+            place = f"train/{WRONG.get(number, digit)}"
+        else:
+            place = f"test/{digit}" if number % TEST_EVERY == 0 else "unlabeled"
         if (name := f"digit-{number:04}.png") not in present:
-            Image.fromarray((255 - levels * 255 / 16).astype(np.uint8)).save(encoded := io.BytesIO(), "PNG")
-            write_atomically(folder / (str(digit) if seen[digit] <= LABELS else "unlabeled") / name, encoded.getvalue())
+            picture.save(encoded := io.BytesIO(), "PNG")
+            write_atomically(folder / place / name, encoded.getvalue())
     return folder

@@ -71,9 +71,9 @@ class Assessment:
     def choice(self) -> str:
         sentences, gain = [f"Delivered model: {self.delivered}.", self.trained.reason], self.trained.gain
         if gain and self.accuracy:
-            scores = " and ".join(f"{score.value:.1f}% {name}" for name, score in self.tested.items())
-            spread = f"a gain of {gain.low:+.1f} to {gain.high:+.1f} points with 95% confidence"
-            sentences.append(f"Of {len(self.trained.delivered.rows):,} held-out labels, right were {scores}: {spread}.")
+            scores = " and ".join(f"{score.value:.1f}% ({name})" for name, score in self.tested.items())
+            sentences.append(f"On {len(self.trained.delivered.rows):,} held-out labels the accuracy was {scores}.")
+            sentences.append(f"That is {gain.value:+.1f} points (95% interval {gain.low:+.1f} to {gain.high:+.1f}).")
         return " ".join(sentences)
 
     @property
