@@ -338,8 +338,10 @@ def test_labels_of_folders_and_tables_join_the_file_and_corrections_outlast_them
 
     corrected = pd.DataFrame({"file": ["blue-1.png", "r/0.png", "r/1.png"], "label": ["r", "r", "new"]})
     (root / "b/1.png").unlink()
+    (root / "unlabeled/red-0.png").unlink()
+    del expected["b/1.png"]
     kept, stray = label(root, corrected, **options).session.progress()["notes"]
-    assert ("'r/0.png'" in kept, "b/1.png" in stray) == (True, True)
+    assert ("'r/0.png'" in kept, "1, such as unlabeled/red-0.png" in stray) == (True, True)
     assert saved(view.path) == expected | {"unlabeled/blue-1.png": "r", "r/1.png": "new"}
     shutil.copy(view.path, tmp_path / "mine.csv")
     assert label(root, tmp_path / "mine.csv", **options).path == tmp_path / "mine.csv"
@@ -371,6 +373,8 @@ def test_a_table_that_is_not_ours_is_never_written_to(tmp_path, options):
     (tmp_path / "photos-labels.csv").write_text("file,label\nr/0.png,cat\n")
     with pytest.raises(ReliaMatchError, match="pass it as --labels"):
         label(root, **options)
+    with pytest.raises(ReliaMatchError, match=r"Could not (read|write)"):
+        label(root, out=tmp_path / "photos-labels.csv" / "below.csv", **options)
     view = label(root, tmp_path / "photos-labels.csv", out=tmp_path / "new.csv", **options)
     assert saved(view.path) == {"r/0.png": "cat"}
     assert not store.is_label_file(tmp_path / "photos-labels.csv")

@@ -169,10 +169,12 @@ def tables(out: Path = OUT) -> None:
     """Print the manual's tables from the record."""
     if (table := pd.read_csv(out / "labeling.csv"))["set"].nunique() < 2:
         return  # there is no other set to choose the settings on
-    table = left_out(table)
+    reference, table = table[table["labels_a_class"] == REFERENCE], left_out(table)
     print(table.pivot_table("error", "rule", "labels_a_class").loc[SHOWN].to_markdown(floatfmt=".1f"), end="\n\n")
     last = table[table["labels_a_class"] >= COUNTS[-1]]
     print(last.pivot_table("error", "rule", "set").loc[SHOWN].to_markdown(floatfmt=".1f"), end="\n\n")
+    by_set = reference.pivot_table("error", ["rule", "setting"], "set", margins=True, margins_name="mean")
+    print(by_set.iloc[:-1].to_markdown(floatfmt=".1f"), end="\n\n")
     view = last.dropna(subset="estimate_value")
     inside = view["pool_accuracy"].between(view["estimate_low"], view["estimate_high"])
     print(f"`fit` on the view's labels: {last['fit_error'].mean():.1f}% error.")

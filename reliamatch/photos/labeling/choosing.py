@@ -10,7 +10,7 @@ SHORTLIST = 1500  # rows that are compared with each other
 MAX_COVERING = 3000  # labeled rows that they are compared with
 WIDTH = 0.5  # the fall in cosine over which likeness falls by a factor of e
 SHARPNESS = 4  # the logit of a typical row's best class, over the mean of its classes
-FLOOR = 0.02  # the need of a row that the model is sure of. It may yet be of a class that has no label
+FLOOR = 0.2  # the need of a row that the model is sure of. It may yet be of a class that has no label
 
 
 def need(scores: np.ndarray, floor: float = FLOOR) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from reliamatch.engine.runtime import Runtime
-from reliamatch.errors import ReliaMatchError
+from reliamatch.errors import ReliaMatchError, WriteFailed
 from reliamatch.photos import BACKBONE
 from reliamatch.photos.folders import fold, some, tidy
 from reliamatch.photos.inventory import Inventory, printable
@@ -66,8 +66,11 @@ def open_collection(
     source = "table" if inventory.columns else "folder"
     if source == "folder" and folder_labels is None and _folders_are_no_classes(inventory, earlier):
         inventory, folder_labels = Inventory.of(root, folder_labels=False, exclude=exclude), False
-    with file.editing():  # so that a place that cannot be written shows before the slow part
-        pass
+    try:
+        with file.editing():  # so that a place that cannot be written shows before the slow part
+            pass
+    except WriteFailed as error:
+        raise WriteFailed(f"Could not write the labels to {file.path}. Choose another place with --out.") from error
 
     runtime = Runtime.detect(device)
     runtime.tune_process()
@@ -124,8 +127,9 @@ def _take_given(file: LabelFile, inventory: Inventory, source: str, drop_folders
     differing, cells = [], {path: path_cell(path) for path in inventory.images}
     with file.editing() as entries:
         spelling = {fold(entry.label): entry.label for entry in entries.values()}
-        for path, cell in cells.items() if drop_folders else ():
-            if cell in entries and _from_folder(entries[cell], path):
+        paths = {cell: path for path, cell in cells.items()}
+        for cell, entry in list(entries.items()):  # a folder's label goes once the image has left that folder
+            if _from_folder(entry, paths.get(cell, cell)) and (drop_folders or cell not in paths):
                 del entries[cell]
         for path, given in (inventory.labels | inventory.held_out).items():
             entry, label = entries.get(cells[path], Entry("", "")), spelling.get(fold(given), printable(tidy(given)))
@@ -136,7 +140,7 @@ def _take_given(file: LabelFile, inventory: Inventory, source: str, drop_folders
             elif source == "table" and entry.label != label:
                 differing.append(path)
     notes = [f"The label in {file.path.name} is kept over that of the table: {some(differing)}."] if differing else []
-    if strays := sorted(entries.keys() - cells.values()):
+    if strays := sorted(entries.keys() - paths.keys()):
         notes.append(f"Rows of {file.path.name} that name none of these images: {len(strays):,}, such as {strays[0]}.")
     return notes
 
