@@ -18,7 +18,7 @@ from photo_files import album, picture, save_backbone
 from PIL import Image
 
 from reliamatch import ReliaMatchError, Runtime, cli, load_model, photos
-from reliamatch.experiments import notebooks
+from reliamatch.experiments import cells, notebooks
 from reliamatch.photos import scanning
 from reliamatch.photos.cache import CACHE_FILE
 from reliamatch.photos.network import Head, feature_identity, get_head, open_pretrained, save_for_timm, set_head
@@ -394,7 +394,7 @@ def test_help_imports_nothing_heavy():
 def test_the_notebook_runs_on_its_example(tmp_path, backbone):
     parameters = {"OUT": str(tmp_path / "result"), "EXAMPLE": str(tmp_path / "example"), "EXAMPLE_IMAGES": 150}
     papermill.execute_notebook(
-        notebooks.FOLDER / "09_your_own_images.ipynb",
+        cells.FOLDER / "09_your_own_images.ipynb",
         tmp_path / "executed.ipynb",
         parameters | {"BACKBONE": str(backbone), "IMAGE_SIZE": 32},
         kernel_manager_class=notebooks.ThisInterpreter,

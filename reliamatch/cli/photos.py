@@ -81,7 +81,10 @@ def fit(
     finetune: Annotated[bool, Option("--finetune", help="Also train the last layers. Slow without a GPU.")] = False,
     steps: Annotated[int, Option(help="Steps of fine-tuning, 16 images each.")] = api.FINETUNE_STEPS,
     flip: Annotated[bool, Option(help="Whether fine-tuning may mirror images.")] = True,
-    colour: Annotated[bool, Option("--colour/--no-colour", "--color/--no-color", help="Or change colours.")] = True,
+    colour: Annotated[
+        bool,
+        Option("--colour/--no-colour", "--color/--no-color", help="No effect: colours are never changed.", hidden=True),
+    ] = True,
     seed: int = 0,
     device: Device = None,
     file_column: FileColumn = None,

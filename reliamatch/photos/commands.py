@@ -95,7 +95,7 @@ def fit(
     The labels are read as `check` reads them. `precision` is the share of the accepted labels that must be right.
     `model` overrules the choice between "labels", "pool" and "finetuned". Images with the same value in the table's
     `group_column`, or the same match of `group_pattern` in their path, are held out together. `probabilities` adds
-    a column for each class. `steps`, `flip` and `colour` act only in fine-tuning.
+    a column for each class. `steps` and `flip` act only in fine-tuning, which changes no colours whatever `colour` is.
     """
     chosen = Settings(seed=seed, flip=flip, colour=colour, pretrained=finetune)  # validates, and reads "false" as False
     seed, out, forced = (
