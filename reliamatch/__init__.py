@@ -19,6 +19,7 @@ _EXPORTS = {
     "experiments.records": ["Record", "read_records"],
     "experiments.run": ["run"],
     "extras": ["select", "transfer"],
+    "fewlabels": ["FewLabelClassifier"],
     "filters": ["Evidence", "Selection"],
     "loop": ["Loop", "observe"],
     "method": ["Batch", "Method", "Network"],
