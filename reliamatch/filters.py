@@ -61,13 +61,14 @@ def class_anchors(features: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 
 def nearest_anchor(features: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
-    """Eq. 3: each image's highest cosine similarity to an anchor, and that anchor's class."""
+    """Eq. 3: each image's best cosine similarity to an anchor, and that class."""
     directions = F.normalize(anchors).T
     similarity = features.new_empty(len(features))
     labels = torch.empty_like(similarity, dtype=torch.long)
     for start in range(0, len(features), CHUNK):
         rows = slice(start, start + CHUNK)
-        similarity[rows], labels[rows] = (F.normalize(features[rows]) @ directions).max(dim=1)
+        cosines = F.normalize(features[rows]) @ directions
+        similarity[rows], labels[rows] = cosines.max(dim=1)
     return similarity, labels
 
 
@@ -108,8 +109,9 @@ def threshold_terms(
         changed = int((labels != previous.labels[before]).sum())
         terms["changed_share"] = changed / max(1, len(ids))
         terms["label_change"] = math.sqrt(2 * changed)  # two one-hot entries move by 1
-        terms["confidence_change"] = (confidence - previous.confidence[before]).norm().item()
-        terms["ratio"] = mean * terms["label_change"] / (terms["confidence_change"] + EPSILON)
+        moved = (confidence - previous.confidence[before]).norm().item()
+        terms["confidence_change"] = moved
+        terms["ratio"] = mean * terms["label_change"] / (moved + EPSILON)
     return terms
 
 
@@ -148,7 +150,8 @@ def select(
     near = evidence.ids[keep], labels[keep], confidence[keep]
 
     # Filter 2, Eq. 9: the classifier gives the same label.
-    if settings.feature_filter and settings.pseudo_label_filter and settings.agreement_filter:
+    both_modules = settings.feature_filter and settings.pseudo_label_filter
+    if both_modules and settings.agreement_filter:
         keep = kept["agreement"] = keep & (predicted == labels)
 
     # Filter 3, Eqs. 6 to 8: the classifier is confident.

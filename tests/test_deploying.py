@@ -110,6 +110,17 @@ def test_each_class_gets_a_plain_folder_of_its_own(classes):
     assert all(names[name] == name for name in classes if name == "a_b")
 
 
+def test_predict_sorts_copies_and_checks_the_folder_first(home, tmp_path):
+    album(tmp_path / "new", CLASSES, labeled=0, unlabeled=1)
+    words = ["predict", home / "result", tmp_path / "new", "--copy-to", tmp_path / "sorted", "--out"]
+    assert CliRunner().invoke(cli.app, list(map(str, [*words, tmp_path / "1.csv"]))).exit_code == 0
+    copies = {path.relative_to(tmp_path / "sorted").as_posix() for path in (tmp_path / "sorted").rglob("*.png")}
+    assert copies == {"=1+1/unlabeled/red-0.png", "猫 _b_/unlabeled/green-0.png", "NA/unlabeled/blue-0.png"}
+    again = CliRunner().invoke(cli.app, list(map(str, [*words, tmp_path / "2.csv"])))
+    assert "not an empty folder" in str(again.exception)
+    assert not (tmp_path / "2.csv").exists()
+
+
 def test_copies_keep_their_paths_and_appear_all_or_none(tmp_path):
     root, target = album(tmp_path / "photos", {"May": "red", "June": "blue"}, labeled=1), tmp_path / "sorted"
     rows = [("May/0.png", "../cat", "accepted"), ("June/0.png", "../cat", "review"), ("gone.png", "", "unreadable")]

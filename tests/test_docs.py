@@ -47,6 +47,6 @@ def test_the_walkthrough_runs_and_shows_the_packages_code(tmp_path):
     assert sum("image/png" in data or "image/jpeg" in data for data in shown) == 9
     assert any("def confidence_threshold" in data.get("text/markdown", "") for data in shown)
     listings = [data["text/plain"] for data in shown if data.get("text/markdown", "").startswith("```")]
-    assert max(len(line) for text in listings for line in text.splitlines()) <= 96  # what a 1280-pixel window shows
+    assert max(len(line) for text in listings for line in text.splitlines()) <= 91  # what a 1280-pixel window shows
     assert any(re.search(r"printed +[1-9]\S* +0\n", data["text/plain"]) for data in shown)  # Eq. 7 admits nobody
     assert [data["text/plain"] for data in shown].count(shown[-1]["text/plain"]) == 2

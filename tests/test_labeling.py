@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from photo_files import album, picture, save_backbone
 from typer.testing import CliRunner
 
-from reliamatch import ReliaMatchError, cli
+from reliamatch import ReliaMatchError, cli, photos
 from reliamatch.benchmarks import labeling as benchmark
 from reliamatch.fewlabels import space
 from reliamatch.photos.inventory import Inventory
@@ -63,6 +63,7 @@ def path(tmp_path):
 @example("=1+1", "=HYPERLINK(1)")
 @example(' a,"b";c', "'=x")
 @example("two\nlines", "-1")
+@example("caf\udce9", "none")
 @example("100%25", "a;b|c")
 def test_fit_reads_back_any_file_and_any_accepted_class(tmp_path_factory, stem, typed):
     try:
@@ -74,6 +75,13 @@ def test_fit_reads_back_any_file_and_any_accepted_class(tmp_path_factory, stem, 
         entries[path_cell(image)] = Entry(name, "chosen")
     assert match_rows(read_table(path), [image, "other.png"], Path("photos")) == ([(image, name)], [])
     assert LabelFile(path).read() == {path_cell(image): Entry(name, "chosen")}
+
+
+def test_fit_takes_none_for_a_class_without_asking(path):
+    session = session_on(path)
+    for row, name in enumerate(["none", "none", "none", "crack"]):
+        put(session, row, name)
+    assert list(saved(path).values()) == ["none", "none", "none", "crack"]
 
 
 def test_no_cell_is_a_formula(path):
@@ -378,6 +386,23 @@ def test_a_table_that_is_not_ours_is_never_written_to(tmp_path, options):
     view = label(root, tmp_path / "photos-labels.csv", out=tmp_path / "new.csv", **options)
     assert saved(view.path) == {"r/0.png": "cat"}
     assert not store.is_label_file(tmp_path / "photos-labels.csv")
+
+
+def test_suggestions_filled_in_are_all_that_the_next_fit_needs(tmp_path, options):
+    root = album(tmp_path / "photos", {"r": "red", "b": "blue"}, labeled=0, unlabeled=30)
+    table = pd.DataFrame({"file": ["red-0", "red-1", "blue-0", "blue-1"], "label": ["=r", "=r", "b", "b"]})
+    first = photos.fit(root, table, out=tmp_path / "result", **options)
+    rows = pd.read_csv(file := first.folder / "suggestions.csv").fillna("")
+    assert rows["label"].tolist() == [""] * 48 + ["b", "b", "'=r", "'=r"]
+    assert rows["path"].is_unique
+    assert rows["suggested"][:48].tolist() == ["'=r" if "red" in path else "b" for path in rows["path"][:48]]
+    assert rows["path"][0].rpartition("/")[2] in first.report.read_text(encoding="utf-8")
+
+    rows.loc[0, "label"] = "new"
+    rows.to_csv(file, index=False)
+    assert Inventory.of(root, file).labels == first.inventory.labels | {rows["path"][0]: "new"}
+    with pytest.raises(ReliaMatchError, match="has been edited"):
+        photos.fit(root, file, out=first.folder, **options)
 
 
 def test_the_widget_answers_by_message_and_keeps_no_picture_in_its_state(tmp_path, options, monkeypatch):

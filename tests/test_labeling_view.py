@@ -10,9 +10,9 @@ from queue import Queue
 
 import numpy as np
 import pytest
-from photo_files import COLOURS, picture
+from photo_files import COLOURS, album, picture, save_backbone
 
-from reliamatch import ReliaMatchError
+from reliamatch import ReliaMatchError, photos
 from reliamatch.photos.inventory import Inventory
 from reliamatch.photos.labeling.collection import Collection
 from reliamatch.photos.labeling.server import Server
@@ -203,3 +203,16 @@ def test_a_second_tab_and_a_stopped_server_lose_nothing_in_silence(site, open_ta
     first.press("1")
     assert first.text(".rm-message").startswith("Not saved. The server has stopped.")
     assert first.text(".rm-caption code") == shown
+
+
+def test_nothing_in_the_report_is_cut_off_on_a_phone(browser, tmp_path):
+    classes, backbone = {"w" * 60: "red", "green": "green", "blue": "blue"}, save_backbone(tmp_path / "net", depth=1)
+    album(tmp_path / "photos" / "train", classes, labeled=4, unlabeled=2)
+    picture(tmp_path / "photos/test/blue/1.png", "red", 99)
+    result = photos.fit(tmp_path / "photos", out=tmp_path / "result", backbone=backbone, image_size=32, cache=tmp_path)
+    page = browser.new_page()
+    page.goto(result.report.as_uri())
+    for width in 320, 700:
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.eval_on_selector_all("html, .wide", "all => all.map(e => e.scrollWidth - e.clientWidth)") == [0] * 3
+    page.close()

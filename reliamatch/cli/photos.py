@@ -104,6 +104,9 @@ def predict(
     result: Stored,
     photos: Annotated[Path, Argument(metavar="PHOTOS", help="A folder of images, or one image.")],
     out: Annotated[Path, Option(metavar="CSV", help="Where to write the predictions.")],
+    copy_to: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Also copy the images here, into a folder for each class.")
+    ] = None,
     probabilities: Probabilities = False,
     device: Device = None,
     exclude: Exclude = None,
@@ -113,9 +116,16 @@ def predict(
     from reliamatch.photos.commands import count_statuses
 
     predictions = api.predict(
-        result, photos, out=out, probabilities=probabilities, device=device, exclude=exclude or (), cache=cache
+        result,
+        photos,
+        out=out,
+        copy_to=copy_to,
+        probabilities=probabilities,
+        device=device,
+        exclude=exclude or (),
+        cache=cache,
     )
-    _say(f"{count_statuses(predictions)}\nPredictions: {out}")
+    _say(f"{count_statuses(predictions)}\nPredictions: {out}" + (f"\nCopies: {copy_to}" if copy_to else ""))
 
 
 def evaluate(

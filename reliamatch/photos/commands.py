@@ -24,10 +24,12 @@ from reliamatch.photos.cache import cache_folder
 from reliamatch.photos.evaluation import Evaluation
 from reliamatch.photos.folders import fold, list_folder, some
 from reliamatch.photos.inventory import Inventory, in_order, printable
+from reliamatch.photos.labeling import suggestions
 from reliamatch.photos.network import Head, get_head, open_pretrained, save_for_timm, set_head
 from reliamatch.photos.pictures import Reading
 from reliamatch.photos.report import Assessment, render
 from reliamatch.photos.scanning import Scan, scan
+from reliamatch.photos.sorting import check_copy_target, copy_into_classes
 from reliamatch.photos.tables import PROBABILITY
 from reliamatch.photos.training import TITLES, frozen
 from reliamatch.photos.verdicts import Exemplars, as_index, class_probabilities, judge, with_unreadable
@@ -130,6 +132,7 @@ def fit(
         given = np.array([numbers.get(inventory.labels.get(path, ""), UNLABELED) for path in paths])
         groups = [inventory.groups.get(path) for path in paths] if inventory.groups else None
         trained, tuner = frozen(learner.fit(features.numpy(), given, groups)), None
+        worth_labeling = suggestions.suggest(learner, features.numpy(), given, seed)
 
         def embed(network: Classifier, names: list[str]) -> torch.Tensor:
             return _features_again(inventory.root, names, network, cache, found.reading)
@@ -159,7 +162,7 @@ def fit(
             chances.append(class_probabilities(trained.head, unseen, held, classes))
             scored = judge(trained.head, exemplars, unseen, classes).set_index(as_index(held))
             scored["truth"] = [inventory.held_out[path] for path in held]
-            splits = {name: Evaluation(rows) for name, rows in scored.groupby([inventory.splits[p] for p in held])}
+            splits = {name: Evaluation(rows) for name, rows in scored.groupby(inventory.splits)}
             judged = pd.concat([judged, _mark_held_out(scored, chances[-1])])
         outcome = Assessment(trained, finetune, splits, classes, precision, groups_given=groups is not None)
         predictions = _predictions(_with_copies(judged, inventory), inventory.unreadable)
@@ -171,11 +174,13 @@ def fit(
         seen = [
             pixels.hex() for path, pixels in zip(found.readable, found.pixels, strict=True) if path in inventory.labels
         ]
+        suggested = judged.iloc[worth_labeling]
+        write_atomically(staging / results.SUGGESTIONS, suggestions.as_csv(suggested["label"], inventory))
         save_for_timm(network, staging / results.MODEL)
         save_tree(staging / results.EXEMPLARS, exemplars._asdict() | {"seen": seen}, *results.EXEMPLARS_FORMAT)
         results.write_csv(staging / results.PREDICTIONS, predictions)
         write_atomically(
-            staging / results.REPORT, render(inventory, outcome, judged, predictions, facts, found.reading)
+            staging / results.REPORT, render(inventory, outcome, judged, predictions, facts, found.reading, suggested)
         )
     if tuner:
         tuner.clear()
@@ -187,15 +192,21 @@ def predict(
     photos: str | Path,
     *,
     out: str | Path | None = None,
+    copy_to: str | Path | None = None,
     probabilities: bool = False,
     device: str | None = None,
     exclude: str | Sequence[str] = (),
     cache: str | Path | None = None,
 ) -> pd.DataFrame:
-    """Label a folder of images, or one file, with what `fit` wrote to `result`. With `out`, also write a CSV file."""
+    """Label a folder of images, or one file, with what `fit` wrote to `result`.
+
+    With `out`, also write a CSV file. With `copy_to`, also copy the images there, into a folder for each class.
+    """
     stored, target = _Stored(result), None if out is None else Path(out).expanduser()
     if target:
         results.check_predictions_target(target, cache)
+    if sorted_into := copy_to and Path(copy_to).expanduser():
+        check_copy_target(sorted_into, Path(photos).expanduser())
     listing = list_folder(Path(photos).expanduser(), exclude)
     head, found, judged = stored.apply(listing.root, listing.images, device, cache)
     predictions = _predictions(judged, listing.closed | found.unreadable)
@@ -204,6 +215,8 @@ def predict(
         predictions = _with_probabilities(predictions, chances, [])
     if target:
         results.write_predictions(target, predictions, cache)
+    if sorted_into:
+        copy_into_classes(listing.root, predictions, stored.classes, sorted_into)
     return predictions
 
 

@@ -231,6 +231,7 @@ class Inventory:
             raise ReliaMatchError(f"There are {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
         if len(classes) < 2:
             advice = self.columns or "Put them in a subfolder for each class, or pass a table with --labels."
+            advice += " `reliamatch label` helps you to label some."
             for title, lines in self.findings().items():
                 if title != "Notes":
                     advice = f"{title}: {len(lines):,}, such as {lines[0]}."

@@ -75,7 +75,7 @@ def _unwrapped(link: str) -> str:
         with suppress(ValueError):
             return base64.urlsafe_b64decode(unquote(stored[1])).decode()
     local = re.search(r"\?(?:d|filepath)=([^&]+)", link)
-    return unquote(local[1] if local else link.partition("?")[0] if "://" in link else link)
+    return unquote(local[1] if local else link.partition("?")[0] if "://" in link else link, errors="surrogateescape")
 
 
 def _before_upload(path: str) -> Iterator[str]:

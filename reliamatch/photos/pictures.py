@@ -1,6 +1,8 @@
 """From an image file to the upright RGB picture that a viewer shows. Training and prediction both read through here."""
 
+import base64
 import importlib.util
+import io
 import os
 import warnings
 from collections import deque
@@ -207,6 +209,12 @@ def _upright(picture: Image.Image, source: Any) -> Image.Image:
 def _resized(picture: Image.Image, side: int, keep_shape: bool, reducing_gap: float | None = None) -> Image.Image:
     width, height = (max(1, side * edge // max(picture.size)) if keep_shape else side for edge in picture.size)
     return picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=reducing_gap)
+
+
+def as_data_url(picture: Image.Image, quality: int) -> str:
+    picture.info.clear()  # no comment, place or camera goes into a page that may be passed on
+    picture.save(encoded := io.BytesIO(), "JPEG", quality=quality)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
 def as_batch(pictures: Iterable[Image.Image]) -> "Tensor":

@@ -1,7 +1,5 @@
 """The findings of a fit in words, and as one HTML page that needs no other file."""
 
-import base64
-import io
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -15,7 +13,7 @@ from reliamatch.fewlabels.evidence import ENOUGH, Interval, proportion
 from reliamatch.photos.evaluation import MAX_MATRIX, Evaluation
 from reliamatch.photos.folders import some
 from reliamatch.photos.inventory import Inventory, printable
-from reliamatch.photos.pictures import Reading, Unreadable, read_ahead, read_picture
+from reliamatch.photos.pictures import Reading, Unreadable, as_data_url, read_ahead, read_picture
 from reliamatch.photos.training import TITLES, Trained
 
 THUMBNAIL = 192
@@ -123,12 +121,11 @@ def render(
     predictions: pd.DataFrame,
     facts: dict[str, Any],
     reading: Reading,
+    suggested: pd.DataFrame,
 ) -> str:
-    """`judged` has a row for each different picture, and `predictions` one for each file."""
-    unsure = judged[judged["rejected_by"].isin(["agreement", "confidence"])].sort_values("confidence", kind="stable")
-    turns = unsure.groupby("label").cumcount().to_numpy().argsort(kind="stable")  # each class's least sure first
+    """`judged` has a row for each different picture, `predictions` for each file, and `suggested` for some."""
     galleries = {
-        "unsure": unsure.iloc[turns],
+        "unsure": suggested,
         "doubted": judged[(judged["status"] == "given") & (judged["runner_up"] != "")].sort_values("confidence"),
         "strange": judged[judged["rejected_by"] == "similarity"].sort_values("similarity"),
     }
@@ -181,6 +178,4 @@ def _thumbnail(path: Path, reading: Reading) -> str:
         picture = read_picture(path, THUMBNAIL, keep_shape=True, reading=reading)
     except Unreadable:  # moved or deleted since it was embedded
         return ""
-    picture.info.clear()  # no comment, place or camera goes into a page that may be passed on
-    picture.save(encoded := io.BytesIO(), "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+    return as_data_url(picture, quality=80)

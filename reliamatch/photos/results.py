@@ -25,7 +25,8 @@ EXEMPLARS_FORMAT = "reliamatch-exemplars", 2  # version 1 has no `thresholds` an
 PREDICTIONS, REPORT, MODEL, EXEMPLARS = "predictions.csv", "report.html", "model", "exemplars.safetensors"
 MODEL_FILES = [f"{MODEL}/config.json", f"{MODEL}/model.safetensors", EXEMPLARS]
 STAGING = ".partial-"
-FILES = [*MODEL_FILES, PREDICTIONS, REPORT]
+SUGGESTIONS = "suggestions.csv"
+FILES = [*MODEL_FILES, PREDICTIONS, SUGGESTIONS, REPORT]
 
 
 def _digest(path: Path) -> str:

@@ -16,6 +16,7 @@ from reliamatch.errors import ReliaMatchError
 from reliamatch.photos.pictures import SUFFIXES
 from reliamatch.photos.sheets import OPEN_QUOTE, WORKBOOKS, Cells, frame_sheets, is_delimited, read_sheets
 
+VIEW_COLUMNS = ["path", "label", "source", "format"]  # of the labeling view's file, where every label is a class
 HEADER_ROWS = 50  # how far down the header may be
 # Headers as `bare` gives them. A later pattern counts only if those before it find nothing.
 FILE = (
@@ -124,7 +125,7 @@ def read_table(
             seen = ", ".join(repr(cell[:40]) for cell in columns.header[:12]) or "no header"
             raise ReliaMatchError(f"{where} has no group column {group_column!r}. It has {seen}.")
     rows = _rows(where, columns, body, delimited=path is not None and is_delimited(path))
-    if unlabeled is None:
+    if unlabeled is None and columns.header[:4] != VIEW_COLUMNS:
         _ask_about_missing(where, rows)
     rows = [row._replace(label="") if row.label == unlabeled else row for row in rows]
     notes = [f"{columns}, in {path.name if path else where}."]

@@ -1,7 +1,5 @@
 """What the view asks for, and the answers. The notebook and the server only carry these messages."""
 
-import base64
-import io
 import threading
 from collections import Counter, defaultdict
 from typing import Annotated, Any, Literal
@@ -15,7 +13,7 @@ from reliamatch.photos.inventory import MAX_CLASSES, printable
 from reliamatch.photos.labeling.collection import Collection
 from reliamatch.photos.labeling.guide import BATCH, MIN_RANDOM, Guide, Review
 from reliamatch.photos.labeling.store import Entries, Entry, class_name, path_cell
-from reliamatch.photos.pictures import Unreadable, read_picture
+from reliamatch.photos.pictures import Unreadable, as_data_url, read_picture
 
 SIDE, LARGE_SIDE = 480, 2400
 CHECKED = "+checked"  # after the source of a label that the user has looked at again
@@ -165,9 +163,7 @@ class Session:
             picture = read_picture(path, side, keep_shape=True, reading=self.collection.reading)
         except Unreadable as reason:
             raise ReliaMatchError(f"This image can no longer be read ({reason}). Skip it.") from reason
-        picture.info.clear()
-        picture.save(encoded := io.BytesIO(), "JPEG", quality=90)
-        return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+        return as_data_url(picture, quality=90)
 
     def _review(self, state: State) -> Review:
         reviewed = self._reviewed

@@ -15,10 +15,9 @@ from reliamatch.engine.storage import check_format, format_stamp, locked, write_
 from reliamatch.errors import ReliaMatchError
 from reliamatch.photos.folders import tidy
 from reliamatch.photos.inventory import printable
-from reliamatch.photos.tables import FORMULA, read_table
+from reliamatch.photos.tables import FORMULA, VIEW_COLUMNS, read_table
 
 FORMAT = "reliamatch-labels", 1
-COLUMNS = ["path", "label", "source", "format"]
 MAX_NAME = 100
 
 
@@ -74,7 +73,7 @@ class LabelFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._content, self._header, self._entries = b"", COLUMNS, Entries()
+        self._content, self._header, self._entries = b"", VIEW_COLUMNS, Entries()
 
     def read(self) -> Entries:
         """What the file holds now. The same object comes back until that changes, so do not modify it."""
@@ -119,7 +118,7 @@ class LabelFile:
         entries, stamps = Entries(), set()
         for number, row in enumerate(rows, start=2):
             if any(row):
-                cell, label, source, stamp, *others = row + [""] * (len(COLUMNS) - len(row))
+                cell, label, source, stamp, *others = row + [""] * (len(VIEW_COLUMNS) - len(row))
                 entry = Entry(tidy(label.removeprefix("'") if FORMULA.match(label) else label), source, tuple(others))
                 if entries.setdefault(cell, entry) != entry:
                     raise ReliaMatchError(f"{self.path}, row {number}, repeats {cell!r}. Keep one of its rows.")
