@@ -208,6 +208,7 @@ class View {
       this.history.push({ change: reply.change, renamed: [reply.label, old] });
       this.renamed(old, reply.label);
     });
+    this.drawStatus();
   }
 
   /** The new name takes over the key of the old one. The batch has the old name in it, and is fetched again. */
