@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reliamatch.controls import STRONG
 from reliamatch.data.training import TrainingData
 from reliamatch.engine.classifier import Classifier
 from reliamatch.engine.history import History
@@ -27,7 +28,7 @@ FIXED = {
     "custom_filters": "pass your functions as filters=",
     "custom_method": "pass your method's id as method=",
 }
-AUGMENTATION = ["view", "shift", "operations", "operation_chance", "translation", "magnitude", "colour", "cutout"]
+AUGMENTATION = ["view", "shift", *STRONG]
 
 
 class Fitted(NamedTuple):

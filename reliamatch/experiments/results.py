@@ -63,8 +63,8 @@ class Results:
                 self._by_seed.setdefault(_any_seed(record.settings), {}).setdefault(record.settings.seed, record)
 
     @classmethod
-    def read(cls, folder: Path, untested: bool = False) -> Self:
-        return cls(read_records(folder), untested)
+    def read(cls, folder: Path) -> Self:
+        return cls(read_records(folder))
 
     def __iter__(self) -> Iterator[Record]:
         return (record for seeds in self._by_seed.values() for record in seeds.values())
