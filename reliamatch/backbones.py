@@ -11,6 +11,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from reliamatch.convolution import NarrowConv2d
 from reliamatch.errors import ReliaMatchError, check_name
+from reliamatch.winograd import FEWEST_CHANNELS, WideConv2d
 
 SLOPE = 0.1  # of every LeakyReLU
 
@@ -58,8 +59,10 @@ class WideBlock(nn.Module):
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, padding: int = 1) -> nn.Conv2d:
-    narrow = outputs <= 32 and (kernel, stride, padding) == (3, 1, 1)
-    conv = (NarrowConv2d if narrow else nn.Conv2d)(inputs, outputs, kernel, stride, padding, bias=False)
+    kind = nn.Conv2d
+    if (kernel, stride, padding) == (3, 1, 1):
+        kind = NarrowConv2d if outputs <= 32 else WideConv2d if min(inputs, outputs) >= FEWEST_CHANNELS else kind
+    conv = kind(inputs, outputs, kernel, stride, padding, bias=False)
     nn.init.kaiming_normal_(conv.weight, SLOPE, mode="fan_out")
     return conv
 

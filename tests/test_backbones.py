@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import reliamatch
 from reliamatch import Classifier, ReliaMatchError, backbones
 from reliamatch.convolution import PairedConvolution
+from reliamatch.winograd import convolve
 
 OWN = timm.list_models(module=backbones.__name__.split(".")[-1], exclude_filters="feature_head")  # those for images
 
@@ -53,3 +54,18 @@ def test_convolving_pixel_pairs_gives_the_same_values_and_gradients(inputs, filt
     outputs = PairedConvolution.apply(x, weight), torch.conv2d(x, weight, padding=1)
     upstream = torch.randn_like(outputs[1])
     torch.testing.assert_close(*((y, *torch.autograd.grad(y, (x, weight), upstream)) for y in outputs))
+
+
+@given(*[st.integers(1, 5)] * 2, *[st.integers(1, 13)] * 2)
+def test_winograds_convolution_gives_the_same_values_and_gradients(inputs, filters, height, width):
+    x = torch.randn(2, inputs, height, width, requires_grad=True)
+    weight = torch.randn(filters, inputs, 3, 3, requires_grad=True)
+    upstream = torch.randn(2, filters, height, width, requires_grad=True)
+
+    def derivatives(y):
+        first = torch.autograd.grad(y, (x, weight), upstream, create_graph=True)
+        return y, *first, *torch.autograd.grad(first[1].square().mean(), (x, upstream))  # as Meta-Semi needs them
+
+    ours, plain = derivatives(convolve(x, weight)), derivatives(torch.conv2d(x, weight, padding=1))
+    for found, expected in zip(ours, plain, strict=True):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * (1 + expected.abs().max().item()))
