@@ -189,6 +189,23 @@ def test_skip_zoom_rename_and_a_refused_name_on_a_phone(site, open_tab):
     assert tab.text(".rm-caption code") == first
 
 
+def test_a_key_pressed_during_a_rename_never_brings_the_old_name_back(site, open_tab):
+    tab, held = open_tab(), []
+    tab.name("cta")
+    tab.page.route(
+        "**/ask*", lambda route: held.append(route) if "rename" in route.request.post_data else route.continue_()
+    )
+    tab.page.click(".rm-rename")
+    tab.page.keyboard.type("cat")
+    tab.page.keyboard.press("Enter")
+    tab.page.keyboard.press("1")
+    while not held:
+        tab.page.wait_for_timeout(20)
+    held[0].continue_()
+    tab.settle()
+    assert list(site.saved.values()) == ["cat"]
+
+
 def test_a_second_tab_and_a_stopped_server_lose_nothing_in_silence(site, open_tab):
     first, second = open_tab(), open_tab()
     first.name("cat")

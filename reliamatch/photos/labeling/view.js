@@ -45,6 +45,7 @@ class View {
     this.history = [];
     this.passed = []; // images that this queue has shown already
     this.unsaved = 0;
+    this.renames = 0;
     this.chain = Promise.resolve();
     this.build();
     parent.append(this.root);
@@ -72,6 +73,11 @@ class View {
 
   get item() {
     return this.loading ? undefined : this.items[this.position];
+  }
+
+  /** While a rename is under way, a key would still give the old name. */
+  get paused() {
+    return this.stalled || this.startled || this.renames > 0;
   }
 
   setProgress(progress) {
@@ -136,7 +142,7 @@ class View {
   /** The view moves on at once, and comes back if the label could not be saved. An empty label skips the image. */
   answer(label) {
     const { item, items, queue } = this;
-    if (!item || this.stalled || this.startled || (label && !item.picture)) return;
+    if (!item || this.paused || (label && !item.picture)) return;
     const place = { items, queue, position: this.position };
     if (!label && item.label) return this.move(1); // skipping never takes a label away
     const before = { label: item.label, done: item.done };
@@ -203,8 +209,9 @@ class View {
   }
 
   rename(old, label) {
+    this.renames += 1;
     this.save(async () => {
-      const reply = await this.ask({ action: "rename", old, label });
+      const reply = await this.ask({ action: "rename", old, label }).finally(() => (this.renames -= 1));
       this.history.push({ change: reply.change, renamed: [reply.label, old] });
       this.renamed(old, reply.label);
     });
@@ -292,7 +299,7 @@ class View {
     const text = this.field.value.trim();
     if (!text) return;
     if (this.renaming !== undefined) this.rename(this.renaming, text);
-    else if (this.item?.picture && !this.stalled && !this.startled) this.answer(text);
+    else if (this.item?.picture && !this.paused) this.answer(text);
     else return;
     this.leaveField();
   }
