@@ -10,6 +10,7 @@ import safetensors.torch
 import timm
 import torch
 import torch.nn.functional as F
+from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from reliamatch.engine.classifier import Classifier
@@ -45,6 +46,7 @@ def open_pretrained(name: str, side: int | None, runtime: Runtime, classes: Sequ
         if described.get("fixed_input_size"):
             arguments["img_size"] = side
         model = Classifier(source, (3, side, side), classes, pretrained=True, arguments=arguments)
+        _skip_unread_tokens(model.backbone)
         blank = torch.zeros(1, *model.shape, dtype=torch.uint8)
         model.scale_like(blank, pretrained=True)
         model.place(runtime).eval().embed(blank)
@@ -57,6 +59,17 @@ def open_pretrained(name: str, side: int | None, runtime: Runtime, classes: Sequ
     # The architecture and its weights' tag. Never a folder, since reports get passed on.
     model.name = ".".join(filter(None, [described["architecture"], described.get("tag")]))
     return model
+
+
+def _skip_unread_tokens(backbone: nn.Module) -> None:
+    """Only the class token is read from a plain ViT's last block, so its projection and MLP get no other.
+
+    Their result is then added to every token by broadcasting. The features are the same, up to rounding.
+    """
+    if type(backbone) is VisionTransformer and backbone.global_pool == "token" and type(backbone.blocks[-1]) is Block:
+        last: Any = backbone.blocks[-1]
+        for layer in last.attn.proj, last.norm2:
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
 
 
 def feature_identity(model: Classifier) -> str:
