@@ -47,7 +47,7 @@ demo: setup ## Table 1 on digits in about a minute, with no download and no GPU
 	@$(RELIAMATCH) demo $(PARAMETERS)
 
 lab: setup ## Open the notebooks in JupyterLab
-	@"$$PYTHON" -m jupyterlab --FileContentsManager.preferred_dir=notebooks
+	@$(RELIAMATCH) lab
 
 reproduce-%: setup ## The notebook of that name: table1, table2, table3, cifar100, figure5, curves, compute or filters
 	@$(RELIAMATCH) notebook $* $(PARAMETERS)

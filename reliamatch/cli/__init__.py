@@ -1,5 +1,8 @@
 """The `reliamatch` command. It only parses arguments, and imports torch only once a command needs it."""
 
+import atexit
+import gc
+import os
 import sys
 
 import typer
@@ -19,7 +22,16 @@ for command in labeling.label, *photos.COMMANDS, labeling.export, *experiments.C
     app.command()(command)  # type: ignore[type-var]
 
 
+# An idle thread of torch or NumPy spins for milliseconds before it sleeps. Beside another command, it then holds the
+# core that its partner is waiting for, at every small operation. Both libraries read these as they load.
+BRIEF_SPINNING = {"GOMP_SPINCOUNT": "1000", "OPENBLAS_THREAD_TIMEOUT": "16"}
+
+
 def main() -> None:
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.update(BRIEF_SPINNING | os.environ)
+    gc.set_threshold(100_000)  # by default, the collector goes through torch's million objects again and again
+    atexit.register(gc.freeze)  # and once more on the way out
     try:
         app(prog_name="reliamatch")
     except ReliaMatchError as error:

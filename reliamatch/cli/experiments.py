@@ -93,6 +93,13 @@ def demo(parameters: Assignments = None) -> None:
     notebook(["table1"], ["BUDGET=demo", *(parameters or ())])
 
 
+def lab() -> None:
+    """Open JupyterLab in this folder."""
+    from jupyterlab.labapp import LabApp
+
+    LabApp.launch_instance(["--FileContentsManager.preferred_dir=notebooks"] if Path("notebooks").is_dir() else [])
+
+
 def merge(
     source: Annotated[Path, typer.Argument(help="A results folder copied from another machine.")],
     out: Out = LOCAL,
@@ -132,4 +139,4 @@ def _assigned(parameters: list[str] | None) -> dict[str, str]:
     return dict(text.split("=", 1) for text in parameters or ())
 
 
-COMMANDS = [demo, notebook, queue, merge, publish, tables]
+COMMANDS = [demo, lab, notebook, queue, merge, publish, tables]
