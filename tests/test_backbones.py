@@ -28,7 +28,7 @@ def test_the_papers_networks_have_their_known_size(name, millions):
     assert sum(p.numel() for p in timm.create_model(name).parameters()) / 1e6 == pytest.approx(millions, abs=0.01)
 
 
-@pytest.mark.parametrize("name", ["cnn13", "resnet10t", "test_vit"])
+@pytest.mark.parametrize("name", ["cnn13", "whitened_cnn", "resnet10t", "test_vit"])
 def test_any_timm_model_trains_saves_and_reloads(name, tmp_path):
     images = torch.randint(0, 256, (12, 32, 32, 3), dtype=torch.uint8)
     labels = [0, 1, 0, 1] + [-1] * 8
@@ -38,6 +38,16 @@ def test_any_timm_model_trains_saves_and_reloads(name, tmp_path):
     model.save(tmp_path / "model")
     reloaded = reliamatch.load_model(tmp_path / "model", reliamatch.Runtime.detect("cpu"))
     assert reloaded.probabilities(images).equal(model.probabilities(images))
+
+
+def test_the_first_layer_of_the_whitened_network_sees_patches_of_equal_variance_in_every_direction():
+    smooth = torch.randn(64, 3, 16, 16).cumsum(2).cumsum(3)
+    images, model = (128 + 4 * smooth).clamp(0, 255).byte(), Classifier("whitened_cnn", (3, 16, 16), "ab")
+    model.scale_like(images, pretrained=False)
+    first = model.backbone.layers[0][0]
+    first.weight.data = torch.eye(32, 27)[..., None, None]
+    responses = first(model.prepare(images))[:, :27, 1:-1, 1:-1].transpose(0, 1).flatten(1)
+    torch.testing.assert_close(responses @ responses.T / responses.shape[1], torch.eye(27), rtol=0, atol=0.15)
 
 
 def test_a_misspelt_or_unsuitable_backbone_is_named(digits):

@@ -11,7 +11,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from reliamatch.backbones import create_backbone
+from reliamatch.backbones import WhitenedConv, create_backbone
 from reliamatch.data.training import Class, as_images, class_indices
 from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.storage import load_tree, save_tree
@@ -71,6 +71,9 @@ class Classifier(nn.Module):
             deviation = (shares @ levels**2 - mean**2).clamp(min=1).sqrt()
         self.mean.copy_(mean.view(-1, 1, 1))
         self.deviation.copy_(deviation.view(-1, 1, 1))
+        for layer in self.backbone.modules():
+            if isinstance(layer, WhitenedConv) and min(images.shape[2:]) >= 3:
+                layer.measure(self.prepare(images[:: 1 + images[:, 0].numel() // layer.MOST_PIXELS]))
 
     def place(self, runtime: Runtime) -> Self:
         """Move to the runtime's device, and compute in its precision."""
