@@ -209,6 +209,7 @@ def test_any_small_input_gives_probabilities(labels, width, levels, model):
         ({}, [0, -1, -1, 0], "two classes"),
         ({}, [-1] * 4, "two classes"),
         ({"precision": 95}, [0, 1, 0, 1], "between 0 and 1"),
+        ({"settings": {"penality": 1}}, [0, 1, 0, 1], "no setting 'penality'"),
         ({"model": "best"}, [0, 1, 0, 1], "auto, pool, labels"),
     ],
 )

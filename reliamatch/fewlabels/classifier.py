@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -70,7 +70,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
         *,
         precision: float = 0.9,
         warm_start: bool = False,
-        settings: Mapping[str, Sequence[float]] | None = None,
+        settings: Mapping[str, float] | None = None,
         random_state: Any = 0,
     ) -> None:
         self.model = model
@@ -82,6 +82,8 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Rows of one of `groups`, such as shots of one part, are held out together. Without it, series are sought."""
         check_options(self.model, self.precision)
+        if unknown := set(self.settings or ()) - set(SETTINGS):
+            raise ValueError(f"There is no setting {min(unknown)!r}. The settings are {', '.join(SETTINGS)}.")
         X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])
         self.classes_, labels = _numbered(y)
         seed = int(check_random_state(self.random_state).randint(2**31))
@@ -99,9 +101,17 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator):
             self.groups_[given] = np.where(numbers < 0, len(given) + given, numbers)  # a missing group is one's own
         self.folds_[given] = deal_folds(labels[given], self.groups_[given], FOLDS, seed)
 
-        trainers: dict[str, Callable[[np.ndarray], Linear]] = {"labels": partial(labels_only, X)}
+        fitted: dict[bytes, Linear] = {}
+
+        def alone(part: np.ndarray) -> Linear:  # both models need it for each fold
+            if (kept := (part[given] >= 0).tobytes()) not in fitted:
+                fitted[kept] = labels_only(X, part)
+            return fitted[kept]
+
+        trainers: dict[str, Callable[[np.ndarray], Linear]] = {"labels": alone}
         if self.model == "pool" or len(X) - len(given) >= MIN_POOL * len(self.classes_):
-            trainers["pool"] = PoolLearner(self.space_, X, labels, {**SETTINGS, **(self.settings or {})}).train
+            learner = PoolLearner(self.space_, X, labels, {**SETTINGS, **(self.settings or {})})
+            trainers["pool"] = lambda part: learner.train(part, alone(part))
         self.held_out_ = {
             name: evidence.hold_out(partial(_trial, train, X), labels, self.groups_, self.folds_)
             for name, train in trainers.items()

@@ -28,6 +28,7 @@ DRAWS = 30
 EM_STEPS = 0, 1, 2, 4, 8
 MAX_VALUES = 60_000  # of the pool's scores, that each draw looks at
 MISFIT = 0.1  # the share of the error by which a forecast may be off, however many labels there are
+STRETCH = 0.1  # and the share of its distance from the held-out labels' own accuracy
 MARGIN = 0.7  # the share of the allowed mistakes that acceptance plans for
 LUCK = 0.25  # nothing is accepted if a model short of the precision would get every label right this often
 DOUBT = 0.07  # a label is doubted if it is less than this times as probable as the best class
@@ -154,7 +155,10 @@ class Forecast:
         value = 1 - np.cos(angles.mean()) ** 2 * (1 - 1.2 / self.folds**2)
         noise = (0.5 + 3 / self.worth) / self.worth + 1 / max(self.size, len(self.scores))
         noise += MISFIT**2 * (1 - value) / max(value, 0.5)
-        reach = Z * np.sqrt(angles.var() + noise / 4) * np.array([0, -1, 1])
+        counted = np.arcsin(np.sqrt(np.average(self.held.hits, weights=self.held.weights)))
+        reach = (
+            Z * np.sqrt(angles.var() + noise / 4 + (STRETCH * (angles.mean() - counted)) ** 2) * np.array([0, -1, 1])
+        )
         return Interval(*(100 * np.sin((np.arcsin(np.sqrt(value)) + reach).clip(0, np.pi / 2)) ** 2).tolist())
 
     def thresholds(self, precision: float) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Two linear classifiers on feature vectors: from the labels alone, and with the pool. Labels are 0, 1, ... or -1."""
 
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,23 +15,23 @@ from reliamatch.fewlabels.space import TINY, Space
 
 LOGISTIC_C = 100  # for features of length 1
 ROUNDS = 6
-OWN_VOTE = 1.2  # times the mean leverage: the part of a row's score that only echoes its own soft label
 
-# What suits many small classes ruins a few large ones, so each setting of self-training follows the problem's shape.
-# It has a value for 10 classes of 100 rows with 5 labels each, and then the powers with which those three numbers move
-# it. The last power is of the classes again, and acts only below five. They were fitted on the photo benchmark's sets.
-SETTINGS: Mapping[str, Sequence[float]] = {
-    "unstretched": (0.13, -1.15, -2.2, 0.35, -1.9),  # the weight of the plain features beside the stretched ones
-    "neighbourhood": (0.77, 0.2, -0.2, -1.25, 0),  # and that of the smoothed ones, in the first guess
-    "first_penalty": (0.66, 0.3, 0.05, -0.1, 0),
-    "first_sharpness": (4.2, -0.25, 0.35, 0, 0),  # the logit of a typical row's best class, over its mean class
-    "penalty": (0.0014, -1.2, 0.35, 0.15, 0),
-    "sharpness": (10.3, 0.6, 0.35, 0.4, 0.2),
-    "labels_weight": (0.58, -0.1, -0.75, 1.05, -0.65),  # of all labels together, where the pool's is 1
-    "balance": (0.22, 0.45, -0.45, -0.65, -1.2),  # a class's soft labels are scaled by its size to the minus this
-    "caution": (0.09, -0.45, -0.85, 0, 0),  # the weight in the result of a model that saw no soft label
+# `python -m reliamatch.benchmarks.photos search` chooses these, and paper_results/photos/search.csv has its trials.
+SETTINGS: Mapping[str, float] = {
+    "unstretched": 0.1,  # the weight of the plain features beside the stretched ones
+    "stretching_rows": 450,  # with fewer rows the stretching is mostly noise, and the plain features weigh more
+    "neighbourhood": 1,  # the weight of the smoothed features, in the first guess
+    "first_penalty": 0.6,
+    "first_vote": 0.2,  # the weight that the first guess keeps in later rounds
+    "penalty": 0.05,
+    "sharpness": 4,  # the logit of a typical row's best class over its mean class, in units of 1 + log(classes)
+    "labels_weight": 0.5,  # of all labels together, where the pool's is 1
+    "label_noise": 0.1,  # the variance of a class's log size that one label a class would cause by chance
+    "pool_noise": 1,  # and that one pool row a class would
+    "last_balance": 0.5,  # the share of the remaining difference in class sizes that the last round evens out
+    "caution": 0.1,  # the weight in the result of the model of the labels alone
+    "labels_caution": 2,  # and what it gains when there are as many labels as pool rows
 }
-USUAL, LEAST, MOST = (10, 100, 5, 5), (2, 15, 3, 2), (100, 200, 40, 5)  # no shape beyond the last two was fitted
 
 
 class Linear(NamedTuple):
@@ -71,58 +72,67 @@ def labels_only(features: np.ndarray, labels: np.ndarray) -> Linear:
 class PoolLearner:
     """Self-training in closed form. It is made for one set of labels, and trains on any part of them."""
 
-    def __init__(
-        self, space: Space, features: np.ndarray, labels: np.ndarray, settings: Mapping[str, Sequence[float]]
-    ) -> None:
-        labeled, classes = np.flatnonzero(labels >= 0), labels.max() + 1
+    def __init__(self, space: Space, features: np.ndarray, labels: np.ndarray, settings: Mapping[str, float]) -> None:
+        labeled, classes = np.flatnonzero(labels >= 0), int(labels.max()) + 1
         outside = labeled[space.places(labeled) < 0]
-        self.space, self.rows = space, np.concatenate([space.rows, outside])
-        shape = np.clip([classes, len(self.rows) / classes, len(labeled) / classes, classes], LEAST, MOST) / USUAL
-        self.settings = {name: float(value * np.prod(shape**powers)) for name, (value, *powers) in settings.items()}
-        self.settings["balance"] = min(1, self.settings["balance"])
-        self.settings["penalty"] *= min(1, MOST[0] / int(classes))  # each class has ever less of the weight
-
+        self.space, self.features, self.settings = space, features, settings
+        self.rows = np.concatenate([space.rows, outside])
         self.x = np.pad(
             np.vstack([space.points, space.project(features[outside])]), [(0, 0), (0, 1)], constant_values=1
         )
         self.smoothed = np.vstack([space.smoothed, space.smooth(features, outside)])
         self.gram = self.x.T @ self.x
         # Ridge regression on stretched and plain features side by side is that on the plain ones under this prior.
-        plain, stretching = self.settings["unstretched"], space.stretching.astype(np.float64)
+        plain = settings["unstretched"] + (settings["stretching_rows"] / len(self.rows)) ** 2
+        stretching = space.stretching.astype(np.float64)
         self.prior = (stretching @ stretching.T + plain * np.eye(len(stretching))) / (1 + plain)
-        self.penalty = block_diag(self.settings["penalty"] * np.linalg.inv(self.prior), 0)
+        # Among many classes, each has less of the weight, and so gets less of the penalty.
+        self.penalty = block_diag(settings["penalty"] / (classes + 10) * np.linalg.inv(self.prior), 0)
 
-    def train(self, labels: np.ndarray) -> Linear:
+    def train(self, labels: np.ndarray, alone: Linear | None = None) -> Linear:
+        """`alone` is `labels_only` of these labels, if that is at hand."""
         settings, x, given = self.settings, self.x, labels[self.rows] >= 0
         y = labels[self.rows][given]
         known, weights = np.eye(y.max() + 1, dtype=np.float32)[y], label_weights(y)
+        pool, classes = max(1, len(x) - len(y)), known.shape[1]
 
         # The graph carries the labels outwards: the first guess sees each row together with its neighbourhood.
         smoothed = self.smoothed[given] * settings["neighbourhood"] ** 0.5
         wide = self._first(np.hstack([smoothed, x[given, :-1]]), known, weights, smoothed.shape[1])
-        scores = self.smoothed @ (wide[: smoothed.shape[1]] * settings["neighbourhood"] ** 0.5)
-        scores += x @ wide[smoothed.shape[1] :]
+        first = self.smoothed @ (wide[: smoothed.shape[1]] * settings["neighbourhood"] ** 0.5)
+        first += x @ wide[smoothed.shape[1] :]
+        scores = first = first / lead(first)
 
         # Every round is a ridge regression with the same weights, so one inverse serves them all.
-        pool = len(x) - len(y)
-        ratio = max(settings["labels_weight"], len(y) / max(1, pool))  # a label never counts for less than a guess
-        each = np.full(len(x), usual := 1 / (1 + ratio) / max(1, pool), np.float32)
+        ratio = settings["labels_weight"] + 2 * len(y) / pool  # a label counts for at least two guesses
+        each = np.full(len(x), usual := 1 / (1 + ratio) / pool, np.float32)
         each[given] = ratio / (1 + ratio) * weights / len(y)
         gram = usual * self.gram.astype(np.float64) + (x[given].T * (each[given] - usual)) @ x[given]
         solver = np.linalg.inv(gram + self.penalty).astype(np.float32)
-        echo, sharpness = OWN_VOTE * usual * float(np.vdot(solver, self.gram)) / len(x), settings["first_sharpness"]
-        for _ in range(ROUNDS):
-            targets = softmax(scores * (sharpness / lead(scores)), axis=1)
-            sizes = ~given @ targets + known.sum(axis=0)
-            targets *= (sizes / sizes.mean()) ** -settings["balance"]
+        # The pool's mean leverage is the part of a row's score that only echoes its own soft label.
+        echo = usual * float(np.vdot(solver, self.gram) - np.vdot(x[given] @ solver, x[given])) / pool
+        chance = classes * (settings["label_noise"] / len(y) + settings["pool_noise"] / pool)
+        for rounds_left in reversed(range(ROUNDS)):
+            targets = softmax(scores * (settings["sharpness"] * (1 + math.log(classes)) / lead(scores)), axis=1)
+            # Class sizes are evened out only as far as chance explains their differences, so a long tail stays one.
+            guessed = ~given @ targets
+            balance = min(1, chance / (float(np.log1p(guessed).var()) + TINY))
+            balance += 0 if rounds_left else (1 - balance) * settings["last_balance"]
+            sizes = guessed + known.sum(axis=0)
+            targets *= (sizes / sizes.mean()) ** -balance
             targets[given] = known
             solution = solver @ (x.T @ (each[:, None] * targets))
-            scores, sharpness = x @ solution - echo * targets, settings["sharpness"]
+            scores = x @ solution - echo * targets
+            scores = scores / lead(scores) + settings["first_vote"] * first
 
-        cautious = self._first(x[given, :-1], known, weights, 0)
-        solution = solution / lead(x @ solution) + settings["caution"] * cautious / lead(x @ cautious)
+        solution /= lead(x @ solution)
         weight = (self.space.axes.astype(np.float64) @ solution[:-1]).T
-        return Linear(weight, solution[-1] - weight @ self.space.centre)
+        bias = solution[-1] - weight @ self.space.centre
+        # The more of the rows have a label, the less the pool has to add, and the more a rare class has to lose.
+        alone, caution = alone or labels_only(self.features, labels), settings["caution"]
+        caution += settings["labels_caution"] * len(y) / pool
+        share = caution / (1 + caution) / lead(alone.scores(self.features[self.rows]))
+        return Linear(weight / (1 + caution) + share * alone.weight, bias / (1 + caution) + share * alone.bias)
 
     def _first(self, x: np.ndarray, known: np.ndarray, weights: np.ndarray, extra: int) -> np.ndarray:
         """Ridge regression on labeled rows that have `extra` columns before their points. The bias comes last."""

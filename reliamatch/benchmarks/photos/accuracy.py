@@ -18,6 +18,7 @@ from sklearn.semi_supervised import LabelSpreading, SelfTrainingClassifier
 from reliamatch.benchmarks.photos import draws
 from reliamatch.benchmarks.photos.common import DATA, OUT, Data, record
 from reliamatch.benchmarks.photos.draws import Draw
+from reliamatch.benchmarks.photos.search import best_settings
 from reliamatch.benchmarks.photos.sets import SEVEN, load
 from reliamatch.fewlabels import FewLabelClassifier
 from reliamatch.photos.training import as_head
@@ -64,14 +65,7 @@ def _rival(method: Callable[[Draw], np.ndarray], draw: Draw) -> dict[str, float]
         return draw.errors(method(draw))
 
 
-def _settings_without(out: Path, name: str) -> dict[str, list[float]]:
-    """The learner's settings as they were fitted without this set. The shipped ones have seen all seven."""
-    table = pd.read_csv(out / "settings.csv", index_col="setting")
-    rows = table[table["left_out"].str.split().map(lambda names: name in names)]
-    return rows[["value", "classes_power", "rows_power", "labels_power", "few_power"]].T.to_dict("list")
-
-
-def _ours(draw: Draw, seed: int, settings: dict[str, list[float]] | None = None) -> dict[str, Any]:
+def _ours(draw: Draw, seed: int, settings: dict[str, float] | None = None) -> dict[str, Any]:
     """What `fit` delivers and claims. An accepted image of an unknown class counts as wrong."""
     fitted, pool = FewLabelClassifier(settings=settings, random_state=seed).fit(*draw[:2]), draw.labels < 0
     head, features = as_head(fitted), torch.from_numpy(draw.features)
@@ -106,8 +100,8 @@ def _tuned(out: Path, name: str, labels: int) -> Iterator[tuple[str, partial]]:
         yield rival, next(method for method in methods if str(method.keywords) == errors[rival].idxmin())
 
 
-def accuracy(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT) -> None:
-    """Every method, with 3 and 10 random labels a class."""
+def accuracy(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT, rivals: bool = True) -> None:
+    """Every method, with 3 and 10 random labels a class. --no-rivals keeps scikit-learn's slow rows."""
     for name in sets or SCORED:
         photos = load(name, data)
         model, folds = LogisticRegression(C=100, max_iter=300), KFold(5, shuffle=True, random_state=0)
@@ -115,15 +109,15 @@ def accuracy(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT) 
         for labels, seed in product(COUNTS, SEEDS):
             facts, draw = {"set": name, "labels": labels, "seed": seed}, draws.plain(photos, labels, seed)
             rows.append(facts | {"method": "labels only"} | _rival(labels_only, draw))
-            for rival, method in _tuned(out, name, labels):
+            for rival, method in _tuned(out, name, labels) if rivals else ():
                 rows.append(facts | {"method": rival, "settings": str(method.keywords)} | _rival(method, draw))
             rows.append(facts | {"method": "reliamatch"} | _ours(draw, seed))
             if name in SEVEN:
                 rows.append(
-                    facts | {"method": "reliamatch, set left out"} | _ours(draw, seed, _settings_without(out, name))
+                    facts | {"method": "reliamatch, set left out"} | _ours(draw, seed, best_settings(out, name))
                 )
             rows.append(facts | {"method": "all labels"} | draw._replace(truth=photos.truth).errors(taught))
-        record(out / "accuracy.csv", rows, replacing="set")
+        record(out / "accuracy.csv", rows, replacing="set method")
 
 
 def _situations(name: str) -> Iterator[tuple[str, Callable[..., Draw], Any]]:
@@ -149,10 +143,12 @@ def hard_cases(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT
         record(out / "hard_cases.csv", rows, replacing="set")
 
 
-def _doubted(draw: Draw, seed: int) -> Iterator[tuple[str, str, np.ndarray]]:
+def _doubted(draw: Draw, seed: int, rivals: bool) -> Iterator[tuple[str, str, np.ndarray]]:
+    yield "reliamatch", "", FewLabelClassifier(random_state=seed).fit(draw.features, draw.labels).doubted_
+    if not rivals:
+        return
     from cleanlab.filter import find_label_issues  # only this benchmark needs it
 
-    yield "reliamatch", "", FewLabelClassifier(random_state=seed).fit(draw.features, draw.labels).doubted_
     given, folds = np.flatnonzero(draw.labels >= 0), StratifiedKFold(5, shuffle=True, random_state=seed)
     x, y = normalize(draw.features[given]), draw.labels[given]
     for c in 10, 100:
@@ -162,14 +158,14 @@ def _doubted(draw: Draw, seed: int) -> Iterator[tuple[str, str, np.ndarray]]:
                 yield "cleanlab", f"C={c}, {rule}", given[find_label_issues(y, chances, filter_by=rule, n_jobs=1)]
 
 
-def wrong_labels(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT) -> None:
-    """Find the wrong ones among 10 labels a class. This needs `pip install cleanlab`."""
+def wrong_labels(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT, rivals: bool = True) -> None:
+    """Find the wrong ones among 10 labels a class. The rival needs `pip install cleanlab`."""
     for name in sets or SCORED:
         rows = []
         for seed in SEEDS:
             draw = draws.wrong_labels(load(name, data), 10, seed)
             wrong = (draw.labels >= 0) & (draw.labels != draw.truth)
-            for method, settings, flagged in _doubted(draw, seed):
+            for method, settings, flagged in _doubted(draw, seed, rivals):
                 counts = {"wrong": wrong.sum(), "found": wrong[flagged].sum(), "false_alarms": (~wrong[flagged]).sum()}
                 rows.append({"set": name, "seed": seed, "method": method, "settings": settings} | counts)
-        record(out / "wrong_labels.csv", rows, replacing="set")
+        record(out / "wrong_labels.csv", rows, replacing="set method")

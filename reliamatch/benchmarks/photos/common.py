@@ -17,11 +17,12 @@ DATA, OUT = Path("data"), Path("paper_results/photos")
 
 
 def record(path: Path, rows: list[dict[str, Any]], replacing: str | None = None) -> pd.DataFrame:
-    """Save the rows with their provenance. With `replacing`, earlier rows with other values in that column stay."""
+    """Save the rows with their provenance. With `replacing`, earlier rows that differ in those columns stay."""
     where = {"backbone": photos.BACKBONE, "processor": processor(), "threads": torch.get_num_threads()}
     table = pd.DataFrame(rows).assign(**where, bfloat16=Runtime.detect("cpu").half_precision, commit=commit())
     if replacing and path.exists():
         earlier = pd.read_csv(path, dtype={"commit": str})
-        table = pd.concat([earlier[~earlier[replacing].isin(table[replacing])], table])
+        old, new = (pd.MultiIndex.from_frame(frame[replacing.split()]) for frame in (earlier, table))
+        table = pd.concat([earlier[~old.isin(new)], table])
     write_atomically(path, table.round(3).to_csv(index=False))
     return table

@@ -54,6 +54,12 @@ def small_pool(photos: PhotoSet, labels: int, seed: int) -> Draw:
     return plain(photos, labels, seed, pool=lambda _: 10)
 
 
+def two_classes(photos: PhotoSet, labels: int, seed: int) -> Draw:
+    """Each of two classes is half of the set's own, as "defective" is many kinds of defect."""
+    halves = np.random.default_rng([seed, 2]).permutation(photos.truth.max() + 1) % 2
+    return plain(photos._replace(truth=halves[photos.truth]), labels, seed)
+
+
 def hardest(photos: PhotoSet, labels: int, seed: int) -> Draw:
     """Half of the labels are random, and the rest are of the images that a first model was least sure of."""
     draw = plain(photos, labels // 2, seed)
