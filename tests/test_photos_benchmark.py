@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from reliamatch.benchmarks.photos import accuracy, draws
+from reliamatch.benchmarks.photos import accuracy, draws, search
+from reliamatch.benchmarks.photos.common import OUT
 from reliamatch.benchmarks.photos.sets import PhotoSet, tile_numbers
+from reliamatch.fewlabels.heads import SETTINGS
 
 TRUTH = np.arange(300) % 5
 PHOTOS = PhotoSet([], (6 * np.eye(16)[TRUTH] + np.random.default_rng(0).normal(size=(300, 16))).astype("f4"), TRUTH)
@@ -47,3 +51,17 @@ def test_a_hard_case_is_recorded_with_its_claims(tmp_path, monkeypatch):
     accuracy.hard_cases(["made up"], tmp_path, tmp_path)
     ours = pd.read_csv(tmp_path / "hard_cases.csv").query("method == 'reliamatch' and labels == 10")
     assert len(ours) == 4 and (ours["error"] < 2).all() and (ours["accepted_right"] > ours["pool"] / 3).all()
+
+
+def test_the_shipped_settings_are_those_that_the_recorded_search_chooses():
+    assert search.best_settings(Path(__file__).parents[1] / OUT) == SETTINGS
+
+
+def test_the_learners_settings_are_chosen_without_the_set_that_they_are_scored_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "TRIALS", 8)
+    monkeypatch.setattr(search, "SEEDS", [0])
+    monkeypatch.setattr(search, "load", lambda name, data: PHOTOS)
+    search.search(["first"], tmp_path, tmp_path)
+    alone, table = search.best_settings(tmp_path), pd.read_csv(tmp_path / "search.csv")
+    pd.concat([table, table.assign(set="second", loss=-9 * table["loss"])]).to_csv(tmp_path / "search.csv")
+    assert search.best_settings(tmp_path, without="second") == alone != search.best_settings(tmp_path)

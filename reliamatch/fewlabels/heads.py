@@ -18,19 +18,19 @@ ROUNDS = 6
 
 # `python -m reliamatch.benchmarks.photos search` chooses these, and paper_results/photos/search.csv has its trials.
 SETTINGS: Mapping[str, float] = {
-    "unstretched": 0.1,  # the weight of the plain features beside the stretched ones
-    "stretching_rows": 450,  # with fewer rows the stretching is mostly noise, and the plain features weigh more
-    "neighbourhood": 1,  # the weight of the smoothed features, in the first guess
-    "first_penalty": 0.6,
-    "first_vote": 0.2,  # the weight that the first guess keeps in later rounds
-    "penalty": 0.05,
-    "sharpness": 4,  # the logit of a typical row's best class over its mean class, in units of 1 + log(classes)
-    "labels_weight": 0.5,  # of all labels together, where the pool's is 1
-    "label_noise": 0.1,  # the variance of a class's log size that one label a class would cause by chance
-    "pool_noise": 1,  # and that one pool row a class would
-    "last_balance": 0.5,  # the share of the remaining difference in class sizes that the last round evens out
+    "unstretched": 0.071,  # the weight of the plain features beside the stretched ones
+    "stretching_rows": 390,  # with fewer rows the stretching is mostly noise, and the plain features weigh more
+    "neighbourhood": 0.58,  # the weight of the smoothed features, in the first guess
+    "first_penalty": 0.24,
+    "first_vote": 0.1,  # the weight that the first guess keeps in later rounds
+    "penalty": 0.036,
+    "sharpness": 3,  # the logit of a typical row's best class over its mean class, in units of 1 + log(classes)
+    "labels_weight": 0.66,  # of all labels together, where the pool's is 1
+    "label_noise": 0.19,  # the variance of a class's log size that one label a class would cause by chance
+    "pool_noise": 1.4,  # and that one pool row a class would
+    "last_balance": 0.39,  # the share of the remaining difference in class sizes that the last round evens out
     "caution": 0.1,  # the weight in the result of the model of the labels alone
-    "labels_caution": 2,  # and what it gains when there are as many labels as pool rows
+    "labels_caution": 1.4,  # and what it gains when there are as many labels as pool rows
 }
 
 
