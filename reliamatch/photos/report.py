@@ -92,7 +92,7 @@ class Assessment:
         aim = f"{100 * self.precision:g}%"
         if np.isinf(self.trained.thresholds).all():
             return f"Nothing is accepted, as these labels cannot show that {aim} would be right. More labels may."
-        return f"At least {aim} of the accepted labels are expected to be right."
+        return f"At least {aim} of the accepted labels are expected to be right, if no image is of another class."
 
     @property
     def findings(self) -> list[str]:
