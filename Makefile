@@ -43,7 +43,7 @@ $(INSTALLED): pyproject.toml
 	@touch "$@"
 endif
 
-demo: setup ## Table 1 on digits in about a minute, with no download and no GPU
+demo: setup ## Table 1 on digits in a minute or two, with no download and no GPU
 	@$(RELIAMATCH) demo $(PARAMETERS)
 
 lab: setup ## Open the notebooks in JupyterLab
