@@ -156,9 +156,8 @@ class Forecast:
         noise = (0.5 + 3 / self.worth) / self.worth + 1 / max(self.size, len(self.scores))
         noise += MISFIT**2 * (1 - value) / max(value, 0.5)
         counted = np.arcsin(np.sqrt(np.average(self.held.hits, weights=self.held.weights)))
-        reach = (
-            Z * np.sqrt(angles.var() + noise / 4 + (STRETCH * (angles.mean() - counted)) ** 2) * np.array([0, -1, 1])
-        )
+        variance = angles.var() + noise / 4 + (STRETCH * (angles.mean() - counted)) ** 2
+        reach = Z * np.sqrt(variance) * np.array([0, -1, 1])
         return Interval(*(100 * np.sin((np.arcsin(np.sqrt(value)) + reach).clip(0, np.pi / 2)) ** 2).tolist())
 
     def thresholds(self, precision: float) -> np.ndarray:

@@ -98,7 +98,7 @@ class PoolLearner:
 
         # The graph carries the labels outwards: the first guess sees each row together with its neighbourhood.
         smoothed = self.smoothed[given] * settings["neighbourhood"] ** 0.5
-        wide = self._first(np.hstack([smoothed, x[given, :-1]]), known, weights, smoothed.shape[1])
+        wide = self._first(np.hstack([smoothed, x[given, :-1]]), known, weights)
         first = self.smoothed @ (wide[: smoothed.shape[1]] * settings["neighbourhood"] ** 0.5)
         first += x @ wide[smoothed.shape[1] :]
         scores = first = first / lead(first)
@@ -134,8 +134,9 @@ class PoolLearner:
         share = caution / (1 + caution) / lead(alone.scores(self.features[self.rows]))
         return Linear(weight / (1 + caution) + share * alone.weight, bias / (1 + caution) + share * alone.bias)
 
-    def _first(self, x: np.ndarray, known: np.ndarray, weights: np.ndarray, extra: int) -> np.ndarray:
-        """Ridge regression on labeled rows that have `extra` columns before their points. The bias comes last."""
+    def _first(self, x: np.ndarray, known: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Ridge regression on labeled rows that have smoothed columns before their points. The bias comes last."""
+        extra = self.smoothed.shape[1]
         middle, mean, root = weights @ x / len(x), weights @ known / len(x), np.sqrt(weights)[:, None]
         x, known = root * (x - middle), root * (known - mean)
         spread = np.hstack([x[:, :extra], x[:, extra:] @ self.prior.astype(np.float32)]).T

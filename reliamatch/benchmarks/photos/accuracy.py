@@ -103,7 +103,7 @@ def _tuned(out: Path, name: str, labels: int) -> Iterator[tuple[str, partial]]:
 def accuracy(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT, rivals: bool = True) -> None:
     """Every method, with 3 and 10 random labels a class. --no-rivals keeps scikit-learn's slow rows."""
     for name in sets or SCORED:
-        photos = load(name, data)
+        photos, left_out = load(name, data), best_settings(out, name) if name in SEVEN else None
         model, folds = LogisticRegression(C=100, max_iter=300), KFold(5, shuffle=True, random_state=0)
         taught, rows = cross_val_predict(model, normalize(photos.features), photos.truth, cv=folds), []
         for labels, seed in product(COUNTS, SEEDS):
@@ -112,10 +112,8 @@ def accuracy(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT, 
             for rival, method in _tuned(out, name, labels) if rivals else ():
                 rows.append(facts | {"method": rival, "settings": str(method.keywords)} | _rival(method, draw))
             rows.append(facts | {"method": "reliamatch"} | _ours(draw, seed))
-            if name in SEVEN:
-                rows.append(
-                    facts | {"method": "reliamatch, set left out"} | _ours(draw, seed, best_settings(out, name))
-                )
+            if left_out:
+                rows.append(facts | {"method": "reliamatch, set left out"} | _ours(draw, seed, left_out))
             rows.append(facts | {"method": "all labels"} | draw._replace(truth=photos.truth).errors(taught))
         record(out / "accuracy.csv", rows, replacing="set method")
 
