@@ -1,9 +1,6 @@
-"""What has no baseline to race: the filters on a large pool, and the command's start."""
+"""What has no baseline to race: the filters on a large pool."""
 
 import multiprocessing
-import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -31,17 +28,7 @@ def filter_cost(pool: int) -> dict[str, Any]:
     return {"seconds": round(seconds, 2), "extra_memory_mib": peak_memory_mib(cpu).get("ram", 0) - before}
 
 
-def help_seconds() -> float:
-    times = []
-    for _ in range(5):
-        began = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "reliamatch", "--help"], check=True, capture_output=True)
-        times.append(time.perf_counter() - began)
-    return round(statistics.median(times), 3)
-
-
 def measure_costs(pools: tuple[int, ...] = (250_000, 1_000_000)) -> Iterator[dict[str, Any]]:
-    yield {"case": "reliamatch --help", "seconds": help_seconds(), "extra_memory_mib": None}
     for pool in pools:  # each in a new process, because a process's peak memory only rises
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             yield {"case": f"filters, {pool} x {WIDTH} features, {CLASSES} classes"} | fresh.submit(
