@@ -10,7 +10,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 
 from reliamatch import ReliaMatchError, read_records
 from reliamatch.experiments.parameters import Parameters
@@ -80,8 +82,12 @@ def slurm(monkeypatch):
 
 
 @pytest.mark.skipif(not os.environ.get("RELIAMATCH_TEST_SLURM"), reason="set RELIAMATCH_TEST_SLURM=1 to start a Slurm")
-def test_an_interrupted_job_is_requeued_and_finishes(slurm, tmp_path):
+def test_an_interrupted_job_of_her_method_on_her_images_is_requeued_and_finishes(slurm, tmp_path):
+    (tmp_path / "mine.py").write_text('import reliamatch\n\nclass Mine(reliamatch.Method):\n    id = "mine"\n')
+    digits = load_digits()
+    np.savez(tmp_path / "hers.npz", images=(15 * digits.images).astype("uint8"), labels=digits.target)
     words = ["queue", "table1", "--budget", "demo", "--seeds", "1", "--settings", "images=200000", "--out", tmp_path]
+    words += ["--methods", f"{tmp_path / 'mine.py'}:Mine", "--datasets", tmp_path / "hers.npz"]
     command = [sys.executable, "-m", "reliamatch", *words, "--slurm", "only", "--slurm-gpus", "0"]
     assert "Submitted 2 jobs" in subprocess.check_output([*command, "--sbatch", "comment=a b"], text=True)
 
@@ -91,7 +97,8 @@ def test_an_interrupted_job_is_requeued_and_finishes(slurm, tmp_path):
     until(lambda: not output("squeue", "--noheader"))
 
     assert "Restarts=1" in output("scontrol", "show", "job", job)
-    assert sorted(found.settings.method for found in read_records(tmp_path)) == ["reliamatch", "supervised"]
+    trained = sorted((found.settings.method, found.settings.dataset) for found in read_records(tmp_path))
+    assert trained == [("mine", "hers"), ("supervised", "hers")]
     assert "Submitted 0 jobs" in subprocess.check_output(command, text=True)
 
 
