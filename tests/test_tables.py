@@ -139,6 +139,20 @@ def test_a_ranking_is_against_the_best_rival_and_waits_for_every_one():
     assert claim["Verdict"] == "not yet tested"
 
 
+def test_the_filter_study_pairs_each_run_with_confidence_alone_on_its_own_seed():
+    study, full = load("filters", "claims"), recipe("reliamatch", "frozen")
+    rivals = seeds(full.replace(count_matched=True), [21, 32.1, 41])
+    for rival in rivals:  # the filters admit 50 of 100, and 47 are right
+        rival.rounds[0].stages = [STAGES[0], STAGES[-1].model_copy(update={"kept": [50], "correct": [49]})]
+    runs = frames.of(study.variants(full), Results(seeds(full, [19, 30, 39]) + rivals))
+    pairs = study.paired(runs).dropna(subset="change")
+    assert pairs[["change", "admitted", "wrong_change"]].round(2).to_numpy().tolist() == [
+        [change, 50, 4] for change in (-2, -2.1, -2)
+    ]
+    assert study.tally(pairs, "change") == ("1 of 1 comparisons", 0)
+    assert study.tally(pairs, "wrong_change") == ("0 of 1 comparisons", 1)
+
+
 def test_the_filters_are_compared_with_equally_many_images_by_confidence():
     def verdict(kept, correct):
         full = recipe("reliamatch", "cpu")
