@@ -93,7 +93,8 @@ class Settings(FilterSettings):
     optimizer: Literal["sgd", "muon", "adamw"] = "sgd"
     learning_rate: PositiveFloat = 0.1
     muon_rate: PositiveFloat = 2.0  # Muon's relative step is this over the square root of the schedule's steps
-    head_rate: PositiveFloat = 1.0  # the classifier's learning rate, as a multiple of the others'
+    head_rate: PositiveFloat = 1.0  # the classifier's learning rate, as a multiple of `learning_rate`
+    relative_rate: Amount = 0.0  # above 0, the other layers' rate is this times the size of their typical weight
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     weight_decay: Amount = 5e-4
     schedule: Literal["cosine", "linear"] = "cosine"

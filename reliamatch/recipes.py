@@ -58,6 +58,8 @@ BUDGETS: dict[str, dict[str, Any]] = {
 SMALL_IMAGES_SIDE = 112
 # With `pretrained`, unless an optimizer is chosen. SGD's large steps and Muon's rescaling would undo the pretraining.
 PRETRAINED = {"optimizer": "adamw", "learning_rate": 1e-4, "head_rate": 30, "weight_decay": 0.05, "warmup": 0.1}
+# And unless a learning rate is chosen. AdamW's steps ignore the weights' size, which differs tenfold between networks.
+RELATIVE_RATE = 0.003
 
 # reliamatch-plus: one schedule with no restart, and soft labels for the whole pool, drawn anew each round.
 PLUS: dict[str, Any] = {
@@ -142,7 +144,7 @@ def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None
         base = base.replace(first_round=round(Settings().first_round * base.labels / Settings().labels, 4))
     settings = method_class(method).configure(base)
     if base.pretrained and "optimizer" not in changes:
-        settings = settings.replace(**PRETRAINED)
+        settings = settings.replace(**PRETRAINED, relative_rate=0 if "learning_rate" in changes else RELATIVE_RATE)
     settings = settings.replace(**changes)
     for name in options:
         check_name(f"option of {method}", name, settings.options)

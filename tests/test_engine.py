@@ -43,6 +43,14 @@ def test_the_head_can_have_a_larger_rate():
     assert [body.item(), head.item()] == pytest.approx([0.995, 0.95])
 
 
+@pytest.mark.parametrize("size", [0.01, 0.3])
+def test_a_relative_rate_follows_the_size_of_the_weights_but_not_in_the_head(size):
+    body, head = torch.tensor([[-size, 0, size]], requires_grad=True), torch.full((1, 2), 9.0, requires_grad=True)
+    settings = Settings(optimizer="adamw", learning_rate=0.01, head_rate=10, relative_rate=0.2, weight_decay=0)
+    Optimizer([body, head], settings, CPU, [head]).step(body.sum() + head.sum(), torch.tensor(0.5), None)
+    assert [body[0, 1].item(), head[0, 0].item()] == pytest.approx([-0.1 * size, 8.95])
+
+
 def test_the_schedule():
     progress = torch.tensor([0, 0.05, 0.5, 1])
     assert rate_factor(progress, Settings()).tolist() == pytest.approx([1, 0.993844, 0.5, 0], abs=1e-6)

@@ -196,6 +196,8 @@ def test_a_trial_that_falls_behind_is_pruned_and_cannot_win(tmp_path, monkeypatc
 def test_a_pretrained_network_gets_a_gentle_optimizer_unless_one_is_chosen():
     settings = recipe("fixmatch", "cpu", backbone="resnet18", pretrained=True)
     assert (settings.optimizer, control(settings).head_rate, control(settings).pretrained) == ("adamw", 30, True)
+    assert control(settings).relative_rate == settings.relative_rate > 0
+    assert recipe("fixmatch", "cpu", pretrained=True, learning_rate=0.001).relative_rate == 0
     assert recipe("fixmatch", "cpu", pretrained=True, optimizer="sgd").learning_rate == 0.1
 
 

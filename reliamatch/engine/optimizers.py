@@ -39,6 +39,10 @@ class Optimizer:
         groups: list[dict[str, Any]] = [{"params": [parameter for parameter in rest if parameter not in faster]}]
         if faster:
             groups.append({"params": [parameter for parameter in rest if parameter in faster], "lr": self.head_rate})
+        self.full_rate = settings.learning_rate
+        if settings.relative_rate and (sizes := [w.detach().std() for w in groups[0]["params"] if w.ndim > 1]):
+            self.full_rate = settings.relative_rate * torch.stack(sizes).nanmedian().item()
+        self.head_factor = settings.head_rate * (settings.learning_rate / self.full_rate)
         self.plain: torch.optim.Optimizer
         if settings.optimizer == "adamw":
             decay, capturable = settings.weight_decay, runtime.graphs
@@ -65,9 +69,9 @@ class Optimizer:
         for parameter in self.parameters:
             parameter.grad = None
         loss.backward()
-        torch.mul(factor, self.settings.learning_rate, out=self.rate)
+        torch.mul(factor, self.full_rate, out=self.rate)
         if len(self.plain.param_groups) > 1:
-            torch.mul(self.rate, self.settings.head_rate, out=self.head_rate)
+            torch.mul(self.rate, self.head_factor, out=self.head_rate)
         self.plain.step()
         for muon in self.muons:
             muon.step(muon_factor * self.settings.muon_rate)

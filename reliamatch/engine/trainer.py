@@ -53,7 +53,7 @@ class Trainer:
         self.model, self.method = model.place(runtime), method_module.to(runtime.device)
         self.average = copy.deepcopy(self.model).requires_grad_(False) if settings.ema else None
         parameters: list[Tensor] = [*self.model.parameters(), *self.method.parameters()]
-        head = self._head() if settings.head_rate != 1 else []
+        head = self._head() if settings.head_rate != 1 or settings.relative_rate else []
         self.optimizer = Optimizer([p for p in parameters if p.requires_grad], settings, runtime, head)
         self.take_step = Step(Network(self.model, self.average), self.method, self.optimizer, runtime)
         self.step = 0  # the number of the next step

@@ -33,7 +33,8 @@ def space(asked: Parameters, method: str, dataset: str) -> dict[str, BaseDistrib
     """What SPACE says about this method. By default, its learning rates and weight decay move by a factor of 4."""
     if not asked.space:
         usual = asked.recipe(method, dataset)
-        names = ["learning_rate", "weight_decay", *(["muon_rate"] if usual.optimizer == "muon" else [])]
+        rate = "relative_rate" if usual.relative_rate else "learning_rate"
+        names = [rate, "weight_decay", *(["muon_rate"] if usual.optimizer == "muon" else [])]
         return {name: FloatDistribution(at / 4, at * 4, log=True) for name in names if (at := getattr(usual, name))}
     return {name: _distribution(name, text) for name, text in asked.about(method, asked.space).items()}
 
