@@ -54,8 +54,6 @@ BUDGETS: dict[str, dict[str, Any]] = {
         "curve_points": 4,
     },
 }
-# `frozen` enlarges the built-in sets of up to 32 pixels to this side. DINOv2's own 224 takes four times as long.
-SMALL_IMAGES_SIDE = 112
 # With `pretrained`, unless an optimizer is chosen. SGD's large steps and Muon's rescaling would undo the pretraining.
 PRETRAINED = {"optimizer": "adamw", "learning_rate": 1e-4, "head_rate": 30, "weight_decay": 0.05, "warmup": 0.1}
 # And unless a learning rate is chosen. AdamW's steps ignore the weights' size, which differs tenfold between networks.
@@ -135,8 +133,6 @@ def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None
     if dataset != "own":
         known = DATASETS[check_name("data set", dataset, DATASETS)]
         values |= {"labels": known.labels, "flip": known.flip, "shift": known.shift, "data_digest": known.digest}
-        if budget == "frozen" and known.side <= 32 and not known.digest and "features" not in changes:
-            values["image_size"] = SMALL_IMAGES_SIDE
     options = changes.pop("options", {})
     values |= changes | {"method": method, "budget": budget, "dataset": dataset}
     base = Settings(**values)

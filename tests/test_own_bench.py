@@ -201,12 +201,6 @@ def test_a_pretrained_network_gets_a_gentle_optimizer_unless_one_is_chosen():
     assert recipe("fixmatch", "cpu", pretrained=True, optimizer="sgd").learning_rate == 0.1
 
 
-def test_the_frozen_budget_enlarges_small_built_in_images_less_unless_a_network_or_a_side_is_chosen():
-    sides = [recipe("reliamatch", "frozen", name).image_size for name in ("cifar10", "eurosat")]
-    sides += [recipe("reliamatch", "frozen", **change).image_size for change in ({"features": "x"}, {"image_size": 0})]
-    assert sides == [112, 0, 0, 0] and control(recipe("reliamatch", "frozen")).image_size == 112
-
-
 def test_the_frozen_budget_embeds_once_learns_and_says_pretrained(tmp_path, monkeypatch):
     torch.manual_seed(0)
     (backbone := tmp_path / "backbone").mkdir()
