@@ -106,7 +106,7 @@ def test_a_notebook_draws_with_no_run_finished_and_with_no_shipped_record(target
     assert not run_cells(target, shipped=True)["shipped"].test_error.count()
     run_cells(target, **TINY, OUT=str(tmp_path), TIME_LIMIT=1e-9)
     tables = [table.read_text(encoding="utf-8") for table in tmp_path.glob("demo/*.md")]
-    assert tables and all("not run" in table for table in tables)
+    assert ["not run" in table for table in tables] == [True] * (2 if target == "filters" else 1)
 
 
 def test_the_shipped_tables_notebooks_and_readme_agree_with_the_shipped_records(tmp_path):
