@@ -63,6 +63,18 @@ def test_a_published_value_belongs_to_the_papers_label_count():
     assert claims.quoted(runs, load("table1").PAPER).tolist() == ["5.86 ± 0.12", "-"]
 
 
+def test_the_copy_of_svhn_needs_no_data_and_fills_no_cell_of_the_papers(monkeypatch):
+    copy = recipe(budget="cpu", dataset="svhn", image_size=28).replace(dataset="SVHN", data_digest="0123")
+    records = seeds(copy, [6, 7]) + seeds(control(copy), [10, 12]) + seeds(copy.replace(learning_rate=7), [1])
+    monkeypatch.setattr("reliamatch.experiments.results.shipped", lambda: Results(records))
+    notebook = load("table1", "claims")
+    runs = notebook.svhn_28()
+    assert set(runs.data) == {"SVHN at 28 pixels, 1,000 labels"}
+    assert runs[["test_error", "control_error"]].to_numpy().tolist() == [[6, 10], [7, 12]]
+    assert set(claims.quoted(runs, notebook.PAPER)) == {"-"}
+    assert not frames.shipped(notebook.rows).test_error.count()
+
+
 def test_times_are_not_averaged_over_devices_or_taken_from_a_shared_one():
     on = [("A100", 10, False), ("A100", 20, False), ("A100", 900, True), ("H100", 40, False), ("T4", 5, True)]
     records = [

@@ -106,7 +106,7 @@ def ranking_claims(runs: pd.DataFrame, published: Published, network: str) -> It
 
 def _is_the_papers_task(settings: Settings) -> bool:
     other = settings.pretrained or settings.features or settings.image_size or settings.pool_unknown
-    return settings.labels == DATASETS[settings.dataset].labels and not other
+    return not (other or settings.data_digest) and settings.labels == DATASETS[settings.dataset].labels
 
 
 def _mean(text: str) -> float:
