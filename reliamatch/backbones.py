@@ -1,9 +1,9 @@
 """The networks that timm lacks, registered with it, so that `timm.create_model("wrn28_2")` works."""
 
+from itertools import pairwise
 from typing import Any
 
 import timm
-import torch
 import torch.nn.functional as F
 from timm.layers import ClassifierHead
 from timm.models import register_model
@@ -12,6 +12,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from reliamatch.convolution import NarrowConv2d
 from reliamatch.errors import ReliaMatchError, check_name
+from reliamatch.whitening import WhitenedConv, WhitenedPatches
 from reliamatch.winograd import FEWEST_CHANNELS, WideConv2d
 
 SLOPE = 0.1  # of every LeakyReLU
@@ -59,29 +60,6 @@ class WideBlock(nn.Module):
         return residual + (x if self.shortcut is None else self.shortcut(active))
 
 
-class WhitenedConv(nn.Module):
-    """A first 3x3 convolution whose filters are learned on whitened patches, so that fine detail is learned as fast
-    as brightness and colour. The whitening is multiplied into the filters, and costs nothing an image.
-    """
-
-    basis: Tensor
-    FLOOR, MOST_PIXELS = 5e-4, 2**20  # of a direction's variance; that the variances are measured on
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.out_channels = outputs
-        self.weight = nn.Parameter(torch.randn(outputs, 9 * inputs, 1, 1) / (9 * inputs) ** 0.5)
-        self.register_buffer("basis", torch.eye(9 * inputs))
-
-    def measure(self, x: Tensor) -> None:
-        patches = F.unfold(x, 3).transpose(0, 1).flatten(1)
-        variances, axes = torch.linalg.eigh((patches @ patches.T).double() / patches.shape[1])
-        self.basis.copy_(axes / (variances.clamp(min=0) + self.FLOOR).sqrt() @ axes.T)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, (self.weight.flatten(1) @ self.basis).view(self.out_channels, -1, 3, 3), padding=1)
-
-
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, padding: int = 1) -> nn.Conv2d:
     kind = nn.Conv2d
     if (kernel, stride, padding) == (3, 1, 1):
@@ -96,6 +74,19 @@ def _unit(conv: nn.Conv2d | WhitenedConv, pool: bool = False, smooth: bool = Fal
     pooling = [nn.MaxPool2d(2)] if pool else []
     activation = nn.GELU() if smooth else nn.LeakyReLU(SLOPE, inplace=True)
     return nn.Sequential(conv, *pooling, nn.BatchNorm2d(conv.out_channels), activation)
+
+
+def _passing_unit(inputs: int, outputs: int, pool: bool = False) -> nn.Module:
+    """A unit that starts by passing its input on."""
+    conv = _conv(inputs, outputs)
+    nn.init.kaiming_uniform_(conv.weight, 5**0.5)
+    nn.init.dirac_(conv.weight[:inputs])
+    return _unit(conv, pool, smooth=True)
+
+
+def _stages(*widths: int) -> list[nn.Module]:
+    """For each width after the first, two units that halve the image's side."""
+    return [unit for a, b in pairwise(widths) for unit in (_passing_unit(a, b, pool=True), _passing_unit(b, b))]
 
 
 def _network(layers: list[nn.Module], width: int, pretrained: bool, options: dict[str, Any]) -> ConvNet:
@@ -143,17 +134,16 @@ def small_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> Co
 
 @register_model
 def whitened_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
-    """Six convolutions after the ideas of Keller Jordan's cifar10-airbench. It is meant for Muon."""
+    """Six convolutions, of which the first learns on whitened patches. `laptop_cnn` is better for its cost."""
+    layers = [_unit(WhitenedConv(in_chans, 32), pool=True, smooth=True), _passing_unit(32, 32)]
+    return _network(layers + _stages(32, 96, 160), 160, pretrained, options)
 
-    def unit(inputs: int, outputs: int, pool: bool = False) -> nn.Module:
-        conv = _conv(inputs, outputs)
-        nn.init.kaiming_uniform_(conv.weight, 5**0.5)
-        nn.init.dirac_(conv.weight[:inputs])  # each layer starts by passing its input on
-        return _unit(conv, pool, smooth=True)
 
-    layers = [_unit(WhitenedConv(in_chans, 32), pool=True, smooth=True), unit(32, 32)]
-    layers += [unit(32, 96, pool=True), unit(96, 96), unit(96, 160, pool=True), unit(160, 160)]
-    return _network(layers, 160, pretrained, options)
+@register_model
+def laptop_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
+    """Whitened patches and six convolutions, after the ideas of Keller Jordan's cifar10-airbench. It suits Muon."""
+    stem = WhitenedPatches(in_chans)
+    return _network([stem, nn.GELU(), *_stages(stem.out_channels, 32, 64, 128)], 128, pretrained, options)
 
 
 @register_model

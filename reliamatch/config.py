@@ -103,6 +103,7 @@ class Settings(FilterSettings):
     mixup: Amount = 0.0  # Beta's parameter. 0 is off
 
     view: View = "strong"  # what labeled and pseudo-labeled images are trained on
+    test_view: Literal["plain", "mirror"] = "plain"  # with `flip`, "mirror" averages each prediction over both sides
     flip: bool = True
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.125  # of the image's side
     operations: NonNegativeInt = 2  # random operations in a strong view

@@ -19,9 +19,13 @@ BUDGETS: dict[str, dict[str, Any]] = {
     "paper": {"operation_chance": 0.5, "translation": 0.69},  # one operation on average, and up to 9 pixels of 32
     "short": {"images": 20_000_000, "rounds": 4, "first_round": 0.5, "last_round": 2},
     "cpu": {
-        "backbone": "small_cnn",
+        "backbone": "laptop_cnn",
         "images": 1_000_000,
-        "batch_size": 128,
+        "batch_size": 256,
+        "optimizer": "muon",
+        "schedule": "linear",
+        "ema": 0.02,
+        "test_view": "mirror",
         "rounds": 3,
         "first_round": 1,
         "last_round": 2,
@@ -82,7 +86,7 @@ PLUS_BRIEF = {"labeled_share": 0.3, "operations": 1, "pool_view": "plain", "firs
 PLUS_BY_BUDGET: dict[str, dict[str, Any]] = {
     "paper": PLUS_LONG | {"rounds": 150, "first_round": 5},
     "short": PLUS_LONG | {"rounds": 36, "first_round": 3},
-    "cpu": PLUS_BRIEF | {"rounds": 6, "batch_size": 256},
+    "cpu": PLUS_BRIEF | {"rounds": 6, "pool_view": "mirror"},
     "demo": PLUS_BRIEF | {"rounds": 12},
     "frozen": PLUS_BRIEF | {"rounds": 8},
 }

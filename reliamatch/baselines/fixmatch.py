@@ -30,8 +30,8 @@ class FixMatch(Method):
             translation=1,
             options={"threshold": 0.95, "weight": 1.0},
         )
-        if base.budget == "cpu":  # as for reliamatch-plus, Muon is better on validation data in so short a run
-            return settings.replace(optimizer="muon", schedule="linear", batch_size=64, unlabeled_batch=96)
+        if base.budget == "cpu":  # the budget's own step and weight average
+            return settings.replace(batch_size=64, unlabeled_batch=96, ema=base.ema)
         return settings
 
     def loss(self, net: Network, batch: Batch) -> Tensor:

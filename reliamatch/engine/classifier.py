@@ -11,13 +11,15 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from reliamatch.backbones import WhitenedConv, create_backbone
+from reliamatch.backbones import create_backbone
 from reliamatch.data.training import Class, as_images, class_indices
 from reliamatch.engine.runtime import Runtime
 from reliamatch.engine.storage import load_tree, save_tree
 from reliamatch.errors import ReliaMatchError
+from reliamatch.whitening import MOST_PIXELS, WhitenedConv, WhitenedPatches
 
-FORMAT = "reliamatch-model", 2  # version 1 is the same, with names for classes and without `arguments`
+# Version 2 is the same without `mirror`. Version 1 also has names for classes, and no `arguments`.
+FORMAT = "reliamatch-model", 3
 _lent: dict[str, "Classifier"] = {}
 
 
@@ -25,6 +27,7 @@ class Classifier(nn.Module):
     """`prepare` scales raw images, and calling the module on the result gives (features, logits) in float32.
 
     With `arguments`, timm builds the backbone from those alone, and one without `classes` keeps its own classifier.
+    With `mirror`, each prediction is averaged with that of the mirror image.
     """
 
     mean: Tensor
@@ -38,11 +41,12 @@ class Classifier(nn.Module):
         pretrained: bool = False,
         dropout: float = 0,
         arguments: dict[str, Any] | None = None,
+        mirror: bool = False,
     ) -> None:
         super().__init__()
         self.name: str = backbone
         self.arguments: dict[str, Any] | None = arguments
-        self.shape, self.classes, self.dropout = tuple(shape), tuple(classes), dropout
+        self.shape, self.classes, self.dropout, self.mirror = tuple(shape), tuple(classes), dropout, mirror
         self.backbone: Any
         if start := _lent.get(backbone):
             self.name, self.arguments, self.backbone = start.name, start.arguments, copy.deepcopy(start.backbone).cpu()
@@ -72,8 +76,8 @@ class Classifier(nn.Module):
         self.mean.copy_(mean.view(-1, 1, 1))
         self.deviation.copy_(deviation.view(-1, 1, 1))
         for layer in self.backbone.modules():
-            if isinstance(layer, WhitenedConv) and min(images.shape[2:]) >= 3:
-                layer.measure(self.prepare(images[:: 1 + images[:, 0].numel() // layer.MOST_PIXELS]))
+            if isinstance(layer, WhitenedConv | WhitenedPatches) and min(images.shape[2:]) >= 3:
+                layer.measure(self.prepare(images[:: 1 + images[:, 0].numel() // MOST_PIXELS]))
 
     def place(self, runtime: Runtime) -> Self:
         """Move to the runtime's device, and compute in its precision."""
@@ -109,8 +113,11 @@ class Classifier(nn.Module):
             return features.float(), self.backbone.forward_head(maps).float()
 
     @torch.no_grad()
-    def embed(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def embed(self, images: Tensor, mirror: bool = False) -> tuple[Tensor, Tensor]:
         """Features and class probabilities of raw images in eval mode, left on the model's device."""
+        if mirror and images.ndim == 4:
+            plain, mirrored = self.embed(images), self.embed(images.flip(-1))
+            return (plain[0] + mirrored[0]) / 2, (plain[1] + mirrored[1]) / 2
         device, was_training = self.device, self.training
         self.eval()
         # About 2,000 CIFAR images keep a GPU busy, and 128 fit a CPU's cache.
@@ -124,7 +131,7 @@ class Classifier(nn.Module):
         images = as_images(images)
         if images.shape[1:] != self.shape:
             raise ReliaMatchError(f"The model was trained on shape {self.shape}, not {tuple(images.shape[1:])}.")
-        return self.embed(images)[1].cpu()
+        return self.embed(images, self.mirror)[1].cpu()
 
     def predict(self, images: Any) -> list[Any]:
         """Each image's most probable class: its name if the classes were named, and otherwise its label number."""
@@ -139,7 +146,7 @@ class Classifier(nn.Module):
 
     def save(self, path: str | Path) -> None:
         design = {"backbone": self.name} | {
-            key: getattr(self, key) for key in ("shape", "classes", "dropout", "arguments")
+            key: getattr(self, key) for key in ("shape", "classes", "dropout", "arguments", "mirror")
         }
         save_tree(Path(path), {"design": design, "weights": self.state_dict()}, *FORMAT)
 

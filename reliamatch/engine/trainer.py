@@ -62,8 +62,8 @@ class Trainer:
     def _fresh(self, round_number: int) -> tuple[Classifier, Method]:
         settings, data = self.settings, self.data
         with self.runtime.seeded(settings.seed, "weights", round_number):
-            shape = data.images.shape[1:]
-            model = Classifier(settings.backbone, shape, data.classes, settings.pretrained, settings.dropout)
+            design = settings.backbone, data.images.shape[1:], data.classes, settings.pretrained, settings.dropout
+            model = Classifier(*design, mirror=settings.test_view == "mirror" and settings.flip)
             model.scale_like(data.images[data.labeled_ids], settings.pretrained)
             return model, self.method_class(settings, data, model)
 
@@ -183,12 +183,8 @@ class Trainer:
         """Features and probabilities of training images: "plain", "weak", or averaged with their "mirror" image."""
         outputs = []
         for rows in ids.to(self.runtime.device).split(max(1, SCORED_VALUES // self.images[0].numel())):
-            images = self.images[rows]
-            output = model.embed(augment.view(images, "weak" if view == "weak" else "plain", self.settings))
-            if view == "mirror" and self.settings.flip and images.ndim == 4:
-                features, probabilities = model.embed(images.flip(-1))
-                output = (output[0] + features) / 2, (output[1] + probabilities) / 2
-            outputs.append(output)
+            images = augment.view(self.images[rows], "weak" if view == "weak" else "plain", self.settings)
+            outputs.append(model.embed(images, mirror=view == "mirror" and self.settings.flip))
         return torch.cat([output[0] for output in outputs]), torch.cat([output[1] for output in outputs])
 
     def state(self) -> dict[str, Any]:
