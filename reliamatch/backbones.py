@@ -147,6 +147,13 @@ def laptop_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> C
 
 
 @register_model
+def sprint_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
+    """`laptop_cnn` at widths that fill a GPU's matrix units."""
+    stem = WhitenedPatches(in_chans)
+    return _network([stem, nn.GELU(), *_stages(stem.out_channels, 128, 256, 512)], 512, pretrained, options)
+
+
+@register_model
 def tiny_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
     """Three convolutions for 8-pixel digits."""
     layers = [_unit(_conv(in_chans, 16)), _unit(_conv(16, 32), pool=True), _unit(_conv(32, 64))]

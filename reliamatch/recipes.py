@@ -21,11 +21,7 @@ BUDGETS: dict[str, dict[str, Any]] = {
     "cpu": {
         "backbone": "laptop_cnn",
         "images": 1_000_000,
-        "batch_size": 256,
-        "optimizer": "muon",
-        "schedule": "linear",
-        "ema": 0.02,
-        "test_view": "mirror",
+        "batch_size": 128,
         "rounds": 3,
         "first_round": 1,
         "last_round": 2,
@@ -58,6 +54,10 @@ BUDGETS: dict[str, dict[str, Any]] = {
         "curve_points": 4,
     },
 }
+# What these networks were designed with, for every method. Muon is no default for others: it needs a normalization
+# after each convolution, and with many filters its update costs more than the rest of the step.
+WHITENING = {"optimizer": "muon", "schedule": "linear", "ema": 0.02, "test_view": "mirror"}
+NETWORKS = {"laptop_cnn": WHITENING | {"batch_size": 256}, "sprint_cnn": WHITENING | {"batch_size": 1024}}
 # With `pretrained`, unless an optimizer is chosen. SGD's large steps and Muon's rescaling would undo the pretraining.
 PRETRAINED = {"optimizer": "adamw", "learning_rate": 1e-4, "head_rate": 30, "weight_decay": 0.05, "warmup": 0.1}
 # And unless a learning rate is chosen. AdamW's steps ignore the weights' size, which differs tenfold between networks.
@@ -86,7 +86,7 @@ PLUS_BRIEF = {"labeled_share": 0.3, "operations": 1, "pool_view": "plain", "firs
 PLUS_BY_BUDGET: dict[str, dict[str, Any]] = {
     "paper": PLUS_LONG | {"rounds": 150, "first_round": 5},
     "short": PLUS_LONG | {"rounds": 36, "first_round": 3},
-    "cpu": PLUS_BRIEF | {"rounds": 6, "pool_view": "mirror"},
+    "cpu": PLUS_BRIEF | {"rounds": 6, "batch_size": 256, "pool_view": "mirror"},
     "demo": PLUS_BRIEF | {"rounds": 12},
     "frozen": PLUS_BRIEF | {"rounds": 8},
 }
@@ -133,6 +133,7 @@ def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None
     Any `dataset` name other than a benchmark's is refused, except "own" for a user's images.
     """
     values = dict(BUDGETS[check_name("budget", budget, BUDGETS)])
+    values |= NETWORKS.get(changes.get("backbone", values.get("backbone")), {})
     dataset = dataset or values.get("dataset", "cifar10")
     if dataset != "own":
         known = DATASETS[check_name("data set", dataset, DATASETS)]

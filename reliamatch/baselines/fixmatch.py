@@ -25,13 +25,13 @@ class FixMatch(Method):
             batch_size=64 if full else 32,
             unlabeled_batch=448 if full else 48,
             learning_rate=0.03 if base.budget == "paper" else base.learning_rate,
-            ema=0.01,
+            ema=base.ema or 0.01,
             operation_chance=1,
             translation=1,
             options={"threshold": 0.95, "weight": 1.0},
         )
-        if base.budget == "cpu":  # the budget's own step and weight average
-            return settings.replace(batch_size=64, unlabeled_batch=96, ema=base.ema)
+        if base.budget == "cpu":  # Muon is better on validation data in so short a run
+            return settings.replace(optimizer="muon", schedule="linear", batch_size=64, unlabeled_batch=96)
         return settings
 
     def loss(self, net: Network, batch: Batch) -> Tensor:

@@ -22,7 +22,8 @@ class MeanTeacher(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
-        return one_round(cls, base, ema=0.01, options={"weight": 100 if is_long(base) else 30, "ramp": 0.4})
+        options = {"weight": 100 if is_long(base) else 30, "ramp": 0.4}
+        return one_round(cls, base, ema=base.ema or 0.01, options=options)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         labeled, student = together(net, batch.x, batch.views[0])

@@ -20,7 +20,7 @@ class MetaSemi(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
-        return one_round(cls, base, ema=0.01, mixup=1)
+        return one_round(cls, base, ema=base.ema or 0.01, mixup=1)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         parameters = [parameter for parameter in net.model.parameters() if parameter.requires_grad]

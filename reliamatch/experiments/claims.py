@@ -8,7 +8,7 @@ import pandas as pd
 from reliamatch.config import Settings
 from reliamatch.data.catalog import DATASETS
 from reliamatch.experiments.frames import EVIDENCE, against
-from reliamatch.experiments.table import NOT_RUN, Table, change, interval, spread
+from reliamatch.experiments.table import NOT_RUN, Table, change, interval, seed_count, spread
 
 TOLERANCE = 0.5  # points above a published error that still reproduce it
 FEWEST_SEEDS, PAPER_SEEDS = 3, 5
@@ -58,7 +58,7 @@ def judge(
             line["Verdict"] = f"{REPRODUCED} at {budget}"
         elif budget in refuting and (word == "disagrees" or (word == "unclear" and len(sample) >= PAPER_SEEDS)):
             line["Verdict"] = f"{NOT_REPRODUCED} at {budget}"
-        measured = f"{spread(sample) if bound else change(sample)}, {len(sample)} seed{'s' if len(sample) > 1 else ''}"
+        measured = f"{spread(sample) if bound else change(sample)}, {seed_count(len(sample))}"
         line[f"At {budget}"] = measured if kind == "error" else f"{word}: {measured}"
     return line
 

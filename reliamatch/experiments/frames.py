@@ -14,11 +14,10 @@ from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.queue import Queue
 from reliamatch.experiments.records import Record
 from reliamatch.experiments.results import Results, changes_from_recipe, key, spell
-from reliamatch.experiments.table import ROW, as_csv
+from reliamatch.experiments.table import NETWORKS, ROW, as_csv
 from reliamatch.experiments.targets import Rows, control_of
 
 EVIDENCE = ("paper", "short", "cpu")  # the budgets that train on the paper's data sets
-NETWORKS = {"wrn28_2": "WRN-28-2", "cnn13": "CNN-13"}
 MEASURED = ["test_error", "validation_error", "control_error", "images_trained", "seconds"]
 
 
@@ -71,13 +70,18 @@ def _measured(record: Record, control: Record | None) -> dict[str, Any]:
 
 
 def shipped(
-    rows: Callable[[Parameters], Rows], budgets: Sequence[str] = EVIDENCE, at_least: int = 1, **parameters: Any
+    rows: Callable[[Parameters], Rows],
+    budgets: Sequence[str] = EVIDENCE,
+    at_least: int = 1,
+    cpu_settings: str = "",
+    **parameters: Any,
 ) -> pd.DataFrame:
     """The runs that come with the checkout, at each budget and data set where `at_least` so many rows have one.
 
-    A row that has none anywhere is listed once, as not run.
+    A row that has none anywhere is listed once, as not run. `cpu_settings` are the SETTINGS of that budget's runs.
     """
-    listed = [row for budget in budgets for row in rows(Parameters(budget=budget, **parameters))]
+    asked = [Parameters(budget=name, settings=cpu_settings if name == "cpu" else "", **parameters) for name in budgets]
+    listed = [row for each in asked for row in rows(each)]
     runs = of(listed, stored.shipped())
     measured_rows = runs.where(runs.test_error.notna()).drop_duplicates(ROW).test_error.notna()
     counts = measured_rows.reindex(runs.index, fill_value=False).groupby([runs.budget, runs.dataset]).transform("sum")
@@ -86,6 +90,8 @@ def shipped(
     kept = runs.test_error.notna() | (nowhere & ~runs.duplicated(["data", "row"], keep="last"))
     runs = runs[kept if runs.test_error.notna().any() else nowhere].reset_index(drop=True)
     runs.attrs["remarks"] = ["A budget or data set that is not listed has not been run."]
+    if cpu_settings:
+        runs.attrs["remarks"].append(f"Changed from the recipe at cpu: {cpu_settings}.")
     return runs
 
 

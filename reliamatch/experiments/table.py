@@ -13,6 +13,7 @@ from reliamatch.experiments.results import changes_from_recipe, difference, spel
 from reliamatch.recipes import recipe
 
 ROW = ["data", "budget", "network", "row"]  # the columns that name a row of a table
+NETWORKS = {"wrn28_2": "WRN-28-2", "cnn13": "CNN-13"}  # the paper's
 NOT_RUN = "not run"
 LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {letter: f"{{{letter}}}" for letter in "[]*"}
 LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -25,6 +26,7 @@ DEPARTURES = {
     "optimizer": {"optimizer", "learning_rate", "schedule", "ema"},
     "batch": {"batch_size"},
     "augmentation": {"view", "operations", "operation_chance", "translation", "magnitude", "cutout", "mixup"},
+    "mirrored test views": {"test_view"},
 }
 
 
@@ -110,13 +112,25 @@ def caption(runs: pd.DataFrame) -> str:
         measured = part.dropna(subset="record")
         facts = [*part.network.unique(), f"{count(max(settings.images for settings in part.settings))} images a run"]
         if len(measured):
-            seeds = listed([str(size) for size in sorted(set(measured.groupby(ROW).seed.nunique()))], "or")
-            facts.append(f"{seeds} seed{'' if seeds == '1' else 's'} on {' and '.join(sorted(set(measured.device)))}")
+            *fewer, most = sorted(set(measured.groupby(ROW).seed.nunique()))
+            seeds = listed([*map(str, fewer), seed_count(most)], "or")
+            facts.append(f"{seeds} on {' and '.join(sorted(set(measured.device)))}")
         sentences.append(f"Budget {budget}: {', '.join(facts)}.")
-        changed = difference(recipe(budget=budget, dataset="cifar10"), recipe(budget="paper")).keys()
-        if words := [word for word, names in DEPARTURES.items() if names & changed]:
+        if words := _departures(str(budget), {settings.backbone for settings in part.settings}):
             sentences.append(f"It departs from the paper's recipe in {listed(words)}.")
     return " ".join(filter(None, [*sentences, *runs.attrs.get("remarks", ())]))
+
+
+def _departures(budget: str, backbones: set[str]) -> list[str]:
+    changed: set[str] = set()
+    for name in backbones:  # a network can bring settings of its own
+        paper = recipe(budget="paper", backbone=name if name in NETWORKS else "wrn28_2")
+        changed |= difference(recipe(budget=budget, dataset="cifar10", backbone=name), paper).keys()
+    return [word for word, names in DEPARTURES.items() if names & changed]
+
+
+def seed_count(number: int) -> str:
+    return f"{number} seed{'' if number == 1 else 's'}"
 
 
 def listed(words: Sequence[str], last: str = "and") -> str:

@@ -16,7 +16,7 @@ PACKAGE = Path(__file__).parents[1]
 RELEASED = Path(__file__).with_name("released.json")
 # What can change any run's weights or its measured error. A method's own files count for its runs alone.
 SHARED = ["augment", "backbones", "config", "convolution", "extras", "filters", "loop", "method", "own_data"]
-SHARED += ["winograd", "experiments/run", "experiments/frozen"]
+SHARED += ["whitening", "winograd", "experiments/run", "experiments/frozen"]
 SHARED += ["data/*", "engine/*"]
 METHODS = ["recipes", "baselines/*"]
 
