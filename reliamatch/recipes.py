@@ -57,7 +57,7 @@ BUDGETS: dict[str, dict[str, Any]] = {
 # What these networks were designed with, for every method. Muon is no default for others: it needs a normalization
 # after each convolution, and with many filters its update costs more than the rest of the step.
 WHITENING = {"optimizer": "muon", "schedule": "linear", "ema": 0.02, "test_view": "mirror"}
-NETWORKS = {"laptop_cnn": WHITENING | {"batch_size": 256}, "sprint_cnn": WHITENING | {"batch_size": 1024}}
+BY_NETWORK = {"laptop_cnn": WHITENING | {"batch_size": 256}, "sprint_cnn": WHITENING | {"batch_size": 1024}}
 # With `pretrained`, unless an optimizer is chosen. SGD's large steps and Muon's rescaling would undo the pretraining.
 PRETRAINED = {"optimizer": "adamw", "learning_rate": 1e-4, "head_rate": 30, "weight_decay": 0.05, "warmup": 0.1}
 # And unless a learning rate is chosen. AdamW's steps ignore the weights' size, which differs tenfold between networks.
@@ -133,7 +133,7 @@ def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None
     Any `dataset` name other than a benchmark's is refused, except "own" for a user's images.
     """
     values = dict(BUDGETS[check_name("budget", budget, BUDGETS)])
-    values |= NETWORKS.get(changes.get("backbone", values.get("backbone")), {})
+    values |= BY_NETWORK.get(changes.get("backbone", values.get("backbone")), {})
     dataset = dataset or values.get("dataset", "cifar10")
     if dataset != "own":
         known = DATASETS[check_name("data set", dataset, DATASETS)]

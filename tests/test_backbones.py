@@ -28,15 +28,15 @@ def test_the_papers_networks_have_their_known_size(name, millions):
     assert sum(p.numel() for p in timm.create_model(name).parameters()) / 1e6 == pytest.approx(millions, abs=0.01)
 
 
-@pytest.mark.parametrize("name", ["cnn13", "whitened_cnn", "resnet10t", "test_vit"])
+@pytest.mark.parametrize("name", ["cnn13", "laptop_cnn", "whitened_cnn", "resnet10t", "test_vit"])
 def test_any_timm_model_trains_saves_and_reloads(name, tmp_path):
     images = torch.randint(0, 256, (12, 32, 32, 3), dtype=torch.uint8)
     labels = [0, 1, 0, 1] + [-1] * 8
     model, _ = reliamatch.fit(
-        images.numpy(), labels, method="reliamatch-plus", backbone=name, images=16, batch_size=4, rounds=2, device="cpu"
+        images, labels, method="reliamatch-plus", backbone=name, images=16, batch_size=4, rounds=2, flip=True
     )
     model.save(tmp_path / "model")
-    reloaded = reliamatch.load_model(tmp_path / "model", reliamatch.Runtime.detect("cpu"))
+    reloaded = reliamatch.load_model(tmp_path / "model")
     assert reloaded.probabilities(images).equal(model.probabilities(images))
 
 
@@ -48,6 +48,31 @@ def test_the_first_layer_of_the_whitened_network_sees_patches_of_equal_variance_
     first.weight.data = torch.eye(32, 27)[..., None, None]
     responses = first(model.prepare(images))[:, :27, 1:-1, 1:-1].transpose(0, 1).flatten(1)
     torch.testing.assert_close(responses @ responses.T / responses.shape[1], torch.eye(27), rtol=0, atol=0.15)
+
+
+@given(st.sampled_from([1, 3]), st.integers(0, 99))
+def test_whitened_patches_have_equal_variance_in_every_direction_and_come_with_their_negatives(channels, seed):
+    smooth = torch.randn(64, channels, 16, 16, generator=torch.Generator().manual_seed(seed)).cumsum(2).cumsum(3)
+    images, model = (128 + 4 * smooth).clamp(0, 255).byte(), Classifier("laptop_cnn", (channels, 16, 16), "ab")
+    model.scale_like(images, pretrained=False)
+    responses, negatives = model.backbone.layers[0](model.prepare(images))[..., :-1, :-1].chunk(2, dim=1)
+    assert negatives.equal(-responses)
+    responses = responses.transpose(0, 1).flatten(1)
+    torch.testing.assert_close(responses @ responses.T / responses.shape[1], torch.eye(4 * channels), rtol=0, atol=0.2)
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_predictions_are_mirrored_only_where_a_mirror_image_keeps_its_class(flip):
+    images = torch.randint(0, 256, (8, 3, 16, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    model, _ = reliamatch.fit(images, [0, 1] * 4, method="supervised", images=16, batch_size=4, flip=flip)
+    assert model.probabilities(images).equal(model.probabilities(images.flip(-1))) == flip
+
+
+def test_a_network_brings_its_own_settings_unless_they_are_set():
+    assert reliamatch.recipe(budget="cpu").optimizer == "muon"
+    assert reliamatch.recipe(budget="short", backbone="sprint_cnn").optimizer == "muon"
+    assert reliamatch.recipe(budget="cpu", backbone="resnet18").optimizer == "sgd"
+    assert reliamatch.recipe(budget="cpu", optimizer="sgd").optimizer == "sgd"
 
 
 def test_a_misspelt_or_unsuitable_backbone_is_named(digits):

@@ -61,6 +61,16 @@ def test_one_graph_serves_every_round_and_learns(digits):
     assert loop.finish().error(*digits.data.validation) < loop.history.rounds[0].validation_error
 
 
+@pytest.mark.parametrize("backbone", ["laptop_cnn", "sprint_cnn"])
+def test_a_whitening_network_is_replayed_and_learns(digits, backbone):
+    doubled = digits.data.images.repeat_interleave(2, 2).repeat_interleave(2, 3)
+    larger = replace(digits.data, images=doubled, validation=None)
+    settings = recipe("supervised", backbone=backbone, images=6400, batch_size=64)
+    loop = reliamatch.Loop(larger, settings, runtime=Runtime.detect(compile=False))
+    assert loop.finish().error(larger.images[larger.labeled_ids], larger.labels[larger.labeled_ids]) < 10
+    assert loop.trainer.take_step.graph is not None
+
+
 def test_a_paused_run_resumes_and_its_model_reloads(digits, tmp_path):
     settings, runtime = recipe("reliamatch-plus"), Runtime.detect(compile=False)
     with pytest.raises(TimeLimit):

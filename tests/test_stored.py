@@ -22,6 +22,12 @@ def test_a_version_1_record_and_model_open(digits):
     assert model.error(*digits.test) == pytest.approx(record.test_error, abs=0.21)  # one image, on another processor
 
 
+def test_a_version_2_model_opens_and_predicts_as_it_did(digits):
+    first, second = (reliamatch.load_model(STORED / f"model-{n}.safetensors", FULL_PRECISION) for n in (1, 2))
+    assert second.predict(digits.test[0]) == [int(name) for name in first.predict(digits.test[0])]
+    assert not second.mirror
+
+
 def test_a_version_1_checkpoint_resumes(digits, tmp_path):
     record = read_record(STORED / "record-1.json")
     shutil.copy(

@@ -64,7 +64,8 @@ def test_a_published_value_belongs_to_the_papers_label_count():
 
 
 def test_the_copy_of_svhn_needs_no_data_and_fills_no_cell_of_the_papers(monkeypatch):
-    copy = recipe(budget="cpu", dataset="svhn", image_size=28).replace(dataset="SVHN", data_digest="0123")
+    copy = recipe(budget="cpu", dataset="svhn", backbone="small_cnn", image_size=28)
+    copy = copy.replace(dataset="SVHN", data_digest="0123")
     records = seeds(copy, [6, 7]) + seeds(control(copy), [10, 12]) + seeds(copy.replace(learning_rate=7), [1])
     monkeypatch.setattr("reliamatch.experiments.results.shipped", lambda: Results(records))
     notebook = load("table1", "claims")
