@@ -143,7 +143,7 @@ def whitened_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) ->
 def laptop_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
     """Whitened patches and six convolutions, after the ideas of Keller Jordan's cifar10-airbench. It suits Muon."""
     stem = WhitenedPatches(in_chans)
-    return _network([stem, nn.GELU(), *_stages(stem.out_channels, 32, 64, 128)], 128, pretrained, options)
+    return _network([stem, nn.GELU(), *_stages(stem.out_channels, 32, 96, 160)], 160, pretrained, options)
 
 
 @register_model

@@ -26,7 +26,8 @@ class WhitenedPatches(nn.Module):
         self._keep((axes / deviations).T.flip(0))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(F.pad(x, (0, 1, 0, 1), mode="replicate"), self.filters)
+        # Unpadded, 32 pixels pool to 15, 7 and 3, which saves a fifth of the work. Tiny images would pool to nothing.
+        return F.conv2d(x if min(x.shape[2:]) > 8 else F.pad(x, (0, 1, 0, 1), mode="replicate"), self.filters)
 
 
 class WhitenedConv(nn.Module):

@@ -55,7 +55,7 @@ def test_whitened_patches_have_equal_variance_in_every_direction_and_come_with_t
     smooth = torch.randn(64, channels, 16, 16, generator=torch.Generator().manual_seed(seed)).cumsum(2).cumsum(3)
     images, model = (128 + 4 * smooth).clamp(0, 255).byte(), Classifier("laptop_cnn", (channels, 16, 16), "ab")
     model.scale_like(images, pretrained=False)
-    responses, negatives = model.backbone.layers[0](model.prepare(images))[..., :-1, :-1].chunk(2, dim=1)
+    responses, negatives = model.backbone.layers[0](model.prepare(images)).chunk(2, dim=1)
     assert negatives.equal(-responses)
     responses = responses.transpose(0, 1).flatten(1)
     torch.testing.assert_close(responses @ responses.T / responses.shape[1], torch.eye(4 * channels), rtol=0, atol=0.2)
