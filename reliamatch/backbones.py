@@ -45,6 +45,16 @@ class ConvNet(nn.Module):
         return self.forward_head(self.forward_features(x))
 
 
+class Gelu(nn.Module):
+    """`nn.GELU`. torch's fast CPU kernel takes no channels-last tensor or gradient, so it gets their memory flat."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return F.gelu(x)
+        pixels = x.permute(0, 2, 3, 1)
+        return F.gelu(pixels.flatten()).view_as(pixels).permute(0, 3, 1, 2)
+
+
 class WideBlock(nn.Module):
     """The pre-activation residual block of Zagoruyko and Komodakis's wide networks."""
 
@@ -72,7 +82,7 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, padding: 
 def _unit(conv: nn.Conv2d | WhitenedConv, pool: bool = False, smooth: bool = False) -> nn.Module:
     """Convolve, normalize, activate. Pooling before the last two quarters their cost."""
     pooling = [nn.MaxPool2d(2)] if pool else []
-    activation = nn.GELU() if smooth else nn.LeakyReLU(SLOPE, inplace=True)
+    activation = Gelu() if smooth else nn.LeakyReLU(SLOPE, inplace=True)
     return nn.Sequential(conv, *pooling, nn.BatchNorm2d(conv.out_channels), activation)
 
 
@@ -143,14 +153,14 @@ def whitened_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) ->
 def laptop_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
     """Whitened patches and six convolutions, after the ideas of Keller Jordan's cifar10-airbench. It suits Muon."""
     stem = WhitenedPatches(in_chans)
-    return _network([stem, nn.GELU(), *_stages(stem.out_channels, 32, 96, 160)], 160, pretrained, options)
+    return _network([stem, Gelu(), *_stages(stem.out_channels, 32, 96, 160)], 160, pretrained, options)
 
 
 @register_model
 def sprint_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
     """`laptop_cnn` at widths that fill a GPU's matrix units."""
     stem = WhitenedPatches(in_chans)
-    return _network([stem, nn.GELU(), *_stages(stem.out_channels, 128, 256, 512)], 512, pretrained, options)
+    return _network([stem, Gelu(), *_stages(stem.out_channels, 128, 256, 512)], 512, pretrained, options)
 
 
 @register_model
