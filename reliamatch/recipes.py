@@ -82,11 +82,11 @@ PLUS: dict[str, Any] = {
     "translation": 1,
 }
 PLUS_LONG = {"batch_size": 1024, "labeled_share": 0.2, "magnitude": 0.7, "pool_view": "mirror"}
-PLUS_BRIEF = {"labeled_share": 0.3, "operations": 1, "pool_view": "plain", "first_round": 2}
+PLUS_BRIEF = {"labeled_share": 0.3, "operations": 1, "first_round": 2}
 PLUS_BY_BUDGET: dict[str, dict[str, Any]] = {
     "paper": PLUS_LONG | {"rounds": 150, "first_round": 5},
     "short": PLUS_LONG | {"rounds": 36, "first_round": 3},
-    "cpu": PLUS_BRIEF | {"rounds": 6, "batch_size": 256, "pool_view": "mirror"},
+    "cpu": PLUS_BRIEF | {"rounds": 6, "batch_size": 256},
     "demo": PLUS_BRIEF | {"rounds": 12},
     "frozen": PLUS_BRIEF | {"rounds": 8},
 }
@@ -107,7 +107,7 @@ class ReliaMatchPlus(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
-        return base.replace(**PLUS | PLUS_BY_BUDGET[base.budget])
+        return base.replace(**PLUS | {"pool_view": base.test_view} | PLUS_BY_BUDGET[base.budget])
 
 
 def methods() -> dict[str, type[Method]]:
