@@ -133,7 +133,7 @@ def recipe(method: str = "reliamatch", budget: str = "demo", dataset: str | None
     Any `dataset` name other than a benchmark's is refused, except "own" for a user's images.
     """
     values = dict(BUDGETS[check_name("budget", budget, BUDGETS)])
-    values |= BY_NETWORK.get(changes.get("backbone", values.get("backbone")), {})
+    values |= BY_NETWORK.get(changes.get("backbone", values.get("backbone", "")), {})
     dataset = dataset or values.get("dataset", "cifar10")
     if dataset != "own":
         known = DATASETS[check_name("data set", dataset, DATASETS)]

@@ -20,6 +20,7 @@ from reliamatch.identity.syntax import digest
 try:
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+    from optuna.samplers import TPESampler
     from optuna.storages.journal import JournalFileBackend, JournalStorage
     from optuna.trial import TrialState
 except ImportError:
@@ -66,8 +67,9 @@ def tune(asked: Parameters, method: str, dataset: str, deadline: float) -> pd.Da
             pruner = optuna.pruners.MedianPruner(RANDOM_TRIALS, n_warmup_steps=5)
             study = optuna.create_study(storage=storage, study_name=name, pruner=pruner, load_if_exists=True)
             while (done := len(study.get_trials(states=COUNTED))) < asked.trials and time.time() < deadline:
-                # Seeded by the count, so that after an interruption the same trial is drawn again.
-                study.sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=done)
+                # Seeded by the count, so that after an interruption the same trial is drawn again. Optuna still lists
+                # the interrupted one as running, and a constant liar would steer away from it.
+                study.sampler = TPESampler(n_startup_trials=RANDOM_TRIALS, seed=done, constant_liar=False)
                 _trial(study, study.ask(ranges if done else {}), asked, method, dataset, deadline)
         finally:
             optuna.logging.set_verbosity(verbosity)
