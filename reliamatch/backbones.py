@@ -149,18 +149,21 @@ def whitened_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) ->
     return _network(layers + _stages(32, 96, 160), 160, pretrained, options)
 
 
+def _whitening(in_chans: int, widths: tuple[int, ...], pretrained: bool, options: dict[str, Any]) -> ConvNet:
+    stem = WhitenedPatches(in_chans)
+    return _network([stem, Gelu(), *_stages(stem.out_channels, *widths)], widths[-1], pretrained, options)
+
+
 @register_model
 def laptop_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
     """Whitened patches and six convolutions, after the ideas of Keller Jordan's cifar10-airbench. It suits Muon."""
-    stem = WhitenedPatches(in_chans)
-    return _network([stem, Gelu(), *_stages(stem.out_channels, 32, 96, 160)], 160, pretrained, options)
+    return _whitening(in_chans, (32, 96, 160), pretrained, options)
 
 
 @register_model
 def sprint_cnn(pretrained: bool = False, in_chans: int = 3, **options: Any) -> ConvNet:
     """`laptop_cnn` at widths that fill a GPU's matrix units."""
-    stem = WhitenedPatches(in_chans)
-    return _network([stem, Gelu(), *_stages(stem.out_channels, 128, 256, 512)], 512, pretrained, options)
+    return _whitening(in_chans, (128, 256, 512), pretrained, options)
 
 
 @register_model

@@ -29,14 +29,12 @@ def test_the_papers_networks_have_their_known_size(name, millions):
 
 
 @pytest.mark.parametrize("name", ["cnn13", "laptop_cnn", "whitened_cnn", "resnet10t", "test_vit"])
-def test_any_timm_model_trains_saves_and_reloads(name, tmp_path):
+def test_any_timm_model_trains_saves_and_reloads(name, cpu, tmp_path):
     images = torch.randint(0, 256, (12, 32, 32, 3), dtype=torch.uint8)
-    labels = [0, 1, 0, 1] + [-1] * 8
-    model, _ = reliamatch.fit(
-        images, labels, method="reliamatch-plus", backbone=name, images=16, batch_size=4, rounds=2, flip=True
-    )
+    labels, brief = [0, 1, 0, 1] + [-1] * 8, {"images": 16, "batch_size": 4, "rounds": 2}
+    model, _ = reliamatch.fit(images, labels, method="reliamatch-plus", backbone=name, flip=True, device="cpu", **brief)
     model.save(tmp_path / "model")
-    reloaded = reliamatch.load_model(tmp_path / "model")
+    reloaded = reliamatch.load_model(tmp_path / "model", cpu)
     assert reloaded.probabilities(images).equal(model.probabilities(images))
 
 

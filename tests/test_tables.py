@@ -58,8 +58,9 @@ def test_stale_tuning_and_edited_records_fill_no_cell():
     assert table_of([("Ours", FULL)], records).cells.test_error[0] == "not run"
 
 
-def test_a_published_value_belongs_to_the_papers_label_count():
-    runs = frames.of([("Ours", FULL), ("Fewer", FULL.replace(labels=250))], Results([]))
+@pytest.mark.parametrize("other", [{"labels": 250}, {"data_digest": "0123"}, {"image_size": 28}, {"pretrained": True}])
+def test_a_published_value_belongs_to_the_papers_task(other):
+    runs = frames.of([("Ours", FULL), ("Other", FULL.replace(**other))], Results([]))
     assert claims.quoted(runs, load("table1").PAPER).tolist() == ["5.86 ± 0.12", "-"]
 
 

@@ -27,6 +27,11 @@ def is_long(settings: Settings) -> bool:
     return settings.budget in ("paper", "short")
 
 
+def average_span(base: Settings) -> float:
+    """`ema` for a method that needs averaged weights: the network's own, or else 1% of the run."""
+    return base.ema or 0.01
+
+
 def epochs(method: Method) -> int:
     """How many times a run passes over the pool, or `FEWEST_REFRESHES` if that is more."""
     steps = method.settings.images // images_per_step(method.settings, type(method))

@@ -6,7 +6,7 @@ Sohn et al., "FixMatch: Simplifying Semi-Supervised Learning with Consistency an
 import torch.nn.functional as F
 from torch import Tensor
 
-from reliamatch.baselines.common import is_long, together
+from reliamatch.baselines.common import average_span, is_long, together
 from reliamatch.config import Settings
 from reliamatch.method import Batch, Method, Network
 
@@ -25,7 +25,7 @@ class FixMatch(Method):
             batch_size=64 if full else 32,
             unlabeled_batch=448 if full else 48,
             learning_rate=0.03 if base.budget == "paper" else base.learning_rate,
-            ema=base.ema or 0.01,
+            ema=average_span(base),
             operation_chance=1,
             translation=1,
             options={"threshold": 0.95, "weight": 1.0},

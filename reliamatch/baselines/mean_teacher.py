@@ -6,7 +6,7 @@ Tarvainen and Valpola, "Mean Teachers Are Better Role Models", NeurIPS 2017.
 import torch.nn.functional as F
 from torch import Tensor
 
-from reliamatch.baselines.common import is_long, one_round, ramped_weight, squared_error, together
+from reliamatch.baselines.common import average_span, is_long, one_round, ramped_weight, squared_error, together
 from reliamatch.config import Settings
 from reliamatch.method import Batch, Method, Network
 
@@ -23,7 +23,7 @@ class MeanTeacher(Method):
     @classmethod
     def configure(cls, base: Settings) -> Settings:
         options = {"weight": 100 if is_long(base) else 30, "ramp": 0.4}
-        return one_round(cls, base, ema=base.ema or 0.01, options=options)
+        return one_round(cls, base, ema=average_span(base), options=options)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         labeled, student = together(net, batch.x, batch.views[0])

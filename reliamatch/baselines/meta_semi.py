@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reliamatch.baselines.common import one_round
+from reliamatch.baselines.common import average_span, one_round
 from reliamatch.config import Settings
 from reliamatch.method import Batch, Method, Network, mixup
 
@@ -20,7 +20,7 @@ class MetaSemi(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
-        return one_round(cls, base, ema=base.ema or 0.01, mixup=1)
+        return one_round(cls, base, ema=average_span(base), mixup=1)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         parameters = [parameter for parameter in net.model.parameters() if parameter.requires_grad]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reliamatch.baselines.common import is_long, linear_ramp, one_round, squared_error
+from reliamatch.baselines.common import average_span, is_long, linear_ramp, one_round, squared_error
 from reliamatch.config import Settings
 from reliamatch.method import Batch, Method, Network, beta, mix
 
@@ -23,7 +23,7 @@ class MixMatch(Method):
         # The source's ramp is 16,384 steps: this share of `paper`, and nearly half of `short`.
         ramp = 0.075 if base.budget == "paper" else 0.4
         options = {"weight": weight, "ramp": ramp, "temperature": 0.5}
-        return one_round(cls, base, labeled=1 / 3, ema=base.ema or 0.01, mixup=0.75, options=options)
+        return one_round(cls, base, labeled=1 / 3, ema=average_span(base), mixup=0.75, options=options)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         with torch.no_grad():

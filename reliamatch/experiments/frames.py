@@ -89,7 +89,7 @@ def shipped(
     nowhere = runs.groupby(["data", "row"]).test_error.transform("count") == 0
     kept = runs.test_error.notna() | (nowhere & ~runs.duplicated(["data", "row"], keep="last"))
     runs = runs[kept if runs.test_error.notna().any() else nowhere].reset_index(drop=True)
-    runs.attrs["remarks"] = ["A budget or data set that is not listed has not been run."]
+    runs.attrs["remarks"] = ["A budget or data set that is not listed has not been run."] if budgets == EVIDENCE else []
     if cpu_settings:
         runs.attrs["remarks"].append(f"Changed from the recipe at cpu: {cpu_settings}.")
     return runs
