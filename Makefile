@@ -38,7 +38,7 @@ setup: $(INSTALLED) ## Install into .venv, or into the active conda environment
 
 ifdef INSTALLED
 $(INSTALLED): pyproject.toml
-	@test -x "$$PYTHON" || python3 -m venv .venv
+	@test -x "$$PYTHON" || "python$$(cat .python-version)" -m venv .venv 2>/dev/null || python3 -m venv .venv
 	"$$PYTHON" -m pip install --editable '.[dev]'
 	@touch "$@"
 endif

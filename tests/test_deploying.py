@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 from hypothesis import example, given
@@ -36,16 +35,21 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def exported(home):
+def session_of():
+    return pytest.importorskip("onnxruntime", reason="onnxruntime has no build for Python 3.15").InferenceSession
+
+
+@pytest.fixture(scope="module")
+def exported(home, session_of):
     assert "checked in onnxruntime" in CliRunner().invoke(cli.app, ["export", str(home / "result")]).output
     return home / "result.onnx"
 
 
-def test_the_file_gives_what_predict_gives_at_any_size(home, exported):
+def test_the_file_gives_what_predict_gives_at_any_size(home, exported, session_of):
     for number, size in enumerate([(32, 32), (7, 90), (301, 200)]):
         for colour in COLOURS:
             picture(home / "new" / f"{colour}-{number}.png", colour, 50 + number, size)
-    expected, session = photos.predict(home / "result", home / "new"), onnxruntime.InferenceSession(exported)
+    expected, session = photos.predict(home / "result", home / "new"), session_of(exported)
     for row in expected.itertuples():
         label, probabilities = session.run(None, {"images": np.asarray(Image.open(home / "new" / row.path))[None]})
         assert (label[0], probabilities.max()) == (row.label, pytest.approx(row.confidence, abs=0.02))
@@ -53,7 +57,7 @@ def test_the_file_gives_what_predict_gives_at_any_size(home, exported):
 
 
 @given(st.integers(1, 200), st.integers(1, 200))
-def test_the_file_resizes_as_pillow_does(height, width):
+def test_the_file_resizes_as_pillow_does(session_of, height, width):
     shape = "float[batch, 3, 32, 32]"
     model = onnx.parser.parse_model(
         f'<ir_version: 9, opset_import: ["": 18]> g ({shape} resized) => ({shape} out) {{ out = Identity (resized) }}'
@@ -61,15 +65,15 @@ def test_the_file_resizes_as_pillow_does(height, width):
     onnx_export._resize_input(model, 32)
     # Away from black and white. There the order of the two passes matters, and that differs between Pillow's releases.
     noise = np.random.default_rng([height, width]).integers(64, 192, (height, width, 3), dtype=np.uint8)
-    (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"images": noise[None]})
+    (found,) = session_of(model.SerializeToString()).run(None, {"images": noise[None]})
     gaps = np.abs(found[0].transpose(1, 2, 0) - Image.fromarray(noise).resize((32, 32), Image.Resampling.BICUBIC))
     assert gaps.max() <= 2
     assert gaps.mean() < 0.4
 
 
-def test_the_file_is_valid_describes_itself_and_names_no_folder(home, exported):
+def test_the_file_is_valid_describes_itself_and_names_no_folder(home, exported, session_of):
     onnx.checker.check_model(exported, full_check=True)
-    facts = onnxruntime.InferenceSession(exported).get_modelmeta().custom_metadata_map
+    facts = session_of(exported).get_modelmeta().custom_metadata_map
     assert (facts["format"], facts["image_size"]) == ("reliamatch-onnx/1", "32")
     assert json.loads(facts["classes"]) == ["=1+1", "NA", "猫 <b>"]
     assert not re.search(rb"\.py\b|site-packages|" + re.escape(bytes(home)), exported.read_bytes())

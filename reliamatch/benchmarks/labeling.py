@@ -126,7 +126,7 @@ def one_fold(
     order = guide.order
     each = order[pd.Series(order).groupby(truth[order]).cumcount().to_numpy() < REFERENCE]
     for setting, rows in {"equal classes": each, "any classes": order[: REFERENCE * classes]}.items():
-        fitted = LogisticRegression(C=100, max_iter=300).fit(normalize(x[rows]), truth[rows])
+        fitted = LogisticRegression(alpha=0.01, max_iter=300).fit(normalize(x[rows]), truth[rows])
         row = {"rule": "logistic regression", "setting": setting, "labels_a_class": REFERENCE, "labels": len(rows)}
         yield row | {"error": error(fitted.predict(normalize(unseen)))}
 

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 from reliamatch.fewlabels.space import TINY, Space
 
-LOGISTIC_C = 100  # for features of length 1
+LOGISTIC_PENALTY = 0.01  # for features of length 1
 ROUNDS = 6
 
 # `python -m reliamatch.benchmarks.photos search` chooses these, and paper_results/photos/search.csv has its trials.
@@ -61,7 +61,7 @@ def labels_only(features: np.ndarray, labels: np.ndarray) -> Linear:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")  # as with one label a class
-        model = LogisticRegression(C=LOGISTIC_C, max_iter=200)
+        model = LogisticRegression(alpha=LOGISTIC_PENALTY, solver="lbfgs", max_iter=200)
         model.fit(((x - centre) / length).astype(np.float32), y, label_weights(y))
     weight, bias = model.coef_ / length, model.intercept_
     if len(weight) == 1:

@@ -5,14 +5,11 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import platformdirs
 
 from reliamatch.engine.storage import set_aside
 from reliamatch.errors import WriteFailed
-
-Output = TypeVar("Output")
 
 CACHE_FILE = "features-v1.sqlite"  # raise the version when a table changes. A new table needs none
 TABLES = """
@@ -43,7 +40,7 @@ def open_cache(folder: str | Path | None) -> Iterator[sqlite3.Connection]:
         raise WriteFailed(f"Could not write the cache {path} ({error}). {advice}") from error
 
 
-def with_cache(folder: str | Path | None, work: Callable[[sqlite3.Connection], Output]) -> Output:
+def with_cache[Output](folder: str | Path | None, work: Callable[[sqlite3.Connection], Output]) -> Output:
     """Damage can show at any query, and `work` then starts again with an empty cache."""
     try:
         with open_cache(folder) as cache, cache:

@@ -73,7 +73,7 @@ class FineTuner:
     @classmethod
     def of(
         cls, network: Classifier, images: Tensor, classes: list[str], cache: Path, steps: int, **chosen: Any
-    ) -> "FineTuner":
+    ) -> FineTuner:
         settings = Settings(**FINETUNING | chosen, images=steps * BATCH)
         job = settings.run_id(fingerprint(images, note=feature_identity(network)))
         return cls(network, images, classes, settings, cache / "finetuning" / job)

@@ -30,7 +30,7 @@ class Head(NamedTuple):
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
 
-    def scaled(self, factor: float) -> "Head":
+    def scaled(self, factor: float) -> Head:
         return Head(factor * self.weight, factor * self.bias)
 
 

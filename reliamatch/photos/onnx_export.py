@@ -75,7 +75,7 @@ def _check_target(path: Path) -> None:
         return
     try:
         facts = onnx.load(path, format="protobuf", load_external_data=False).metadata_props
-    except (DecodeError, OSError):
+    except DecodeError, OSError:
         facts = []
     if not any(fact.key == "format" and fact.value.startswith(f"{FORMAT[0]}/") for fact in facts):
         raise ReliaMatchError(f"{path} exists and was not written by `reliamatch export`. Choose another --out.")
@@ -92,7 +92,7 @@ class _Probabilities(nn.Module):
         return self.network.backbone((resized - self.network.mean) / self.network.deviation).softmax(dim=1)
 
 
-def _trace(network: Classifier) -> "ModelProto":
+def _trace(network: Classifier) -> ModelProto:
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     chatter = logging.getLogger("torch.onnx")
@@ -119,7 +119,7 @@ def _trace(network: Classifier) -> "ModelProto":
     return program.model_proto
 
 
-def _resize_input(model: "ModelProto", side: int) -> None:
+def _resize_input(model: ModelProto, side: int) -> None:
     """Take uint8 (batch, height, width, 3), and resize with Pillow's bicubic filter: two passes, in whole levels."""
     import onnx
 
@@ -148,7 +148,7 @@ def _resize_input(model: "ModelProto", side: int) -> None:
     graph.input[0].CopyFrom(front.input[0])
 
 
-def _name_classes(model: "ModelProto", classes: list[str]) -> None:
+def _name_classes(model: ModelProto, classes: list[str]) -> None:
     from onnx import TensorProto, helper
 
     graph = model.graph

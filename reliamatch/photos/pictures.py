@@ -5,12 +5,11 @@ import importlib.util
 import io
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
@@ -20,9 +19,6 @@ from reliamatch.photos import depth
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-Item = TypeVar("Item")
-Output = TypeVar("Output")
 
 MAX_PIXELS = 150_000_000
 MAX_READERS = 4  # each may hold one picture at full size
@@ -217,21 +213,17 @@ def as_data_url(picture: Image.Image, quality: int) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
-def as_batch(pictures: Iterable[Image.Image]) -> "Tensor":
+def as_batch(pictures: Iterable[Image.Image]) -> Tensor:
     """uint8 (N, 3, side, side)."""
     import torch
 
     return torch.from_numpy(np.stack([np.asarray(picture) for picture in pictures])).permute(0, 3, 1, 2)
 
 
-def read_ahead(read: Callable[[Item], Output], items: Iterable[Item], ahead: int = 64) -> Iterator[Output]:
+def read_ahead[Item, Output](
+    read: Callable[[Item], Output], items: Iterable[Item], ahead: int = 64
+) -> Iterator[Output]:
     """`map(read, items)` on threads, which Pillow's decoders run on in parallel, never far ahead of the consumer."""
-    waiting: deque[Future[Output]] = deque()
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(MAX_READERS, os.cpu_count() or 1)) as readers:
+    with warnings.catch_warnings(), ThreadPoolExecutor(min(MAX_READERS, os.process_cpu_count() or 1)) as readers:
         warnings.filterwarnings("ignore", module="PIL")  # about metadata, and sizes within our own limit
-        for item in items:
-            waiting.append(readers.submit(read, item))
-            if len(waiting) > ahead:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+        yield from readers.map(read, items, buffersize=ahead)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +40,7 @@ class Scan:
     reading: Reading
 
     @property
-    def features(self) -> "Tensor":
+    def features(self) -> Tensor:
         import torch
 
         return torch.from_numpy(self.vectors)
@@ -59,7 +59,7 @@ def cache_key(identity: str, version: int = 2, scale: Range | None = None) -> st
 def scan(
     root: Path,
     paths: Sequence[str],
-    model: "Classifier | None",
+    model: Classifier | None,
     cache_folder: str | Path | None,
     reading: Reading | None = None,
 ) -> Scan:
@@ -68,7 +68,7 @@ def scan(
 
 
 def _scan(
-    root: Path, paths: Sequence[str], model: "Classifier | None", reading: Reading | None, cache: sqlite3.Connection
+    root: Path, paths: Sequence[str], model: Classifier | None, reading: Reading | None, cache: sqlite3.Connection
 ) -> Scan:
     identity, unreadable = "none", dict[str, str]()
     if model:
@@ -178,13 +178,12 @@ def _batches(
             return path, None
 
     with progress_bar(activity, len(paths)) as bar:
-        stream = read_ahead(attempt, paths, ahead=2 * size)
-        while batch := list(islice(stream, size)):
+        for batch in batched(read_ahead(attempt, paths, ahead=2 * size), size, strict=False):
             yield {path: output for path, output in batch if path not in unreadable}
             bar.update(len(batch))
 
 
-def _embed(model: "Classifier | None", pictures: dict[str, Any]) -> dict[str, bytes]:
+def _embed(model: Classifier | None, pictures: dict[str, Any]) -> dict[str, bytes]:
     if model is None or not pictures:
         return dict.fromkeys(pictures, b"")
     features = model.embed(as_batch(pictures.values()))[0].cpu().numpy()

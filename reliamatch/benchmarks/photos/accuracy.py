@@ -30,14 +30,14 @@ COUNTS, SEEDS = (3, 10), range(5)
 
 def labels_only(draw: Draw, c: float = 100) -> np.ndarray:
     unit, given = normalize(draw.features), draw.labels >= 0
-    return LogisticRegression(C=c, max_iter=300).fit(unit[given], draw.labels[given]).predict(unit)
+    return LogisticRegression(alpha=1 / c, max_iter=300).fit(unit[given], draw.labels[given]).predict(unit)
 
 
 def self_training(draw: Draw, c: float, **selection: Any) -> np.ndarray:
     unit = normalize(draw.features)
     if "share" in selection:  # of the pool, added in each of ten rounds
         selection = {"criterion": "k_best", "k_best": max(1, round(selection["share"] * (draw.labels < 0).sum()))}
-    return SelfTrainingClassifier(LogisticRegression(C=c), **selection).fit(unit, draw.labels).predict(unit)
+    return SelfTrainingClassifier(LogisticRegression(alpha=1 / c), **selection).fit(unit, draw.labels).predict(unit)
 
 
 def label_spreading(draw: Draw, neighbours: int, alpha: float) -> np.ndarray:
@@ -104,7 +104,7 @@ def accuracy(sets: list[str] | None = None, data: Data = DATA, out: Path = OUT, 
     """Every method, with 3 and 10 random labels a class. --no-rivals keeps scikit-learn's slow rows."""
     for name in sets or SCORED:
         photos, left_out = load(name, data), best_settings(out, name) if name in SEVEN else None
-        model, folds = LogisticRegression(C=100, max_iter=300), KFold(5, shuffle=True, random_state=0)
+        model, folds = LogisticRegression(alpha=0.01, max_iter=300), KFold(5, shuffle=True, random_state=0)
         taught, rows = cross_val_predict(model, normalize(photos.features), photos.truth, cv=folds), []
         for labels, seed in product(COUNTS, SEEDS):
             facts, draw = {"set": name, "labels": labels, "seed": seed}, draws.plain(photos, labels, seed)
@@ -151,7 +151,9 @@ def _doubted(draw: Draw, seed: int, rivals: bool) -> Iterator[tuple[str, str, np
     x, y = normalize(draw.features[given]), draw.labels[given]
     for c in 10, 100:
         with warnings.catch_warnings(action="ignore"):
-            chances = cross_val_predict(LogisticRegression(C=c, max_iter=300), x, y, cv=folds, method="predict_proba")
+            chances = cross_val_predict(
+                LogisticRegression(alpha=1 / c, max_iter=300), x, y, cv=folds, method="predict_proba"
+            )
             for rule in "prune_by_noise_rate", "both", "confident_learning":  # the first is its default
                 yield "cleanlab", f"C={c}, {rule}", given[find_label_issues(y, chances, filter_by=rule, n_jobs=1)]
 

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from reliamatch import photos
 from reliamatch.benchmarks.photos import draws
@@ -38,7 +39,8 @@ def finetuning(
         draw = draws.Draw(found.features, np.where(given, found.truth, -1), found.truth)
         fitted, start = FewLabelClassifier(random_state=seed).fit(*draw[:2], groups), time.process_time()
         options = {"seed": seed, "flip": name != "digits"}
-        tuner = FineTuner.of(network, pictures[given], classes, data / "photos" / "cache", steps, **options)
+        shown = pictures[torch.from_numpy(given)]
+        tuner = FineTuner.of(network, shown, classes, data / "photos" / "cache", steps, **options)
         tuned = tuner.train(found.features[given], found.truth[given])
         cost = {"cpu_seconds": time.process_time() - start}
         vectors = tuned.embed(pictures)[0]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from reliamatch.photos.labeling.widget import LabelingView
 
 
-def label(photos: str | Path, labels: Any = None, *, seed: int = 0, **options: Any) -> "LabelingView":
+def label(photos: str | Path, labels: Any = None, *, seed: int = 0, **options: Any) -> LabelingView:
     """The labeling view for a notebook. Each label is saved at once to its `path`, which `fit` takes as `labels`.
 
     That is `out`, by default PHOTOS-labels.csv beside the folder. `labels` and the other options are those of `fit`:

@@ -123,6 +123,6 @@ class Ask(Guarded):
     async def post(self) -> None:
         try:
             message = json.loads(self.request.body)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise HTTPError(400) from None
         self.write(await asyncio.to_thread(self.settings["session"].answer, message))
