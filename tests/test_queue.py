@@ -150,7 +150,9 @@ def test_the_command_runs_from_a_bare_copy_without_jupyter(tmp_path):
         (tmp_path / f"{absent}.py").write_text("raise ImportError")
     words = ["queue", "table1", "--budget", "demo", "--seeds", "1", "--settings", "images=3200", "--no-compile"]
     command = [sys.executable, "-m", "reliamatch", *words, "--devices", "cpu"]
-    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, text=True)
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, check=True)
+    printed = done.stdout.decode().replace(os.linesep, "\n")
+    assert b"leaked" not in done.stderr  # triton's report, if the collector is frozen on the way out
     assert printed.startswith("Budget demo: 2 runs, 0 done, 2 to train, about") and "\r" not in printed
     assert len(read_records(tmp_path / "paper_results" / "local")) == 2
 

@@ -1,6 +1,5 @@
 """The `reliamatch` command. It only parses arguments, and imports torch only once a command needs it."""
 
-import atexit
 import gc
 import os
 import sys
@@ -31,7 +30,6 @@ def main() -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.update(BRIEF_SPINNING | os.environ)
     gc.set_threshold(100_000)  # by default, the collector goes through torch's million objects again and again
-    atexit.register(gc.freeze)  # and once more on the way out
     try:
         app(prog_name="reliamatch")
     except ReliaMatchError as error:
