@@ -12,8 +12,9 @@ def canonical(node: Any) -> str:
         return f"[{','.join(canonical(item) for item in node if not _is_idle(item))}]"
     if not isinstance(node, ast.AST):
         return repr(node)
-    fields = (f"{name}={canonical(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
-    return f"{type(node).__name__}({','.join(fields)})"
+    fields = {name: value for name, value in ast.iter_fields(node) if value not in (None, [])}
+    fields.pop("is_lazy", None)  # Python 3.15 gives it to every import
+    return f"{type(node).__name__}({','.join(f'{name}={canonical(value)}' for name, value in fields.items())})"
 
 
 def digest(parts: Iterable[str]) -> str:
