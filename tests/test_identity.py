@@ -97,6 +97,13 @@ def test_a_comment_a_docstring_or_a_moved_line_does_not(load, edit):
     assert identity(load()) == identity(load(*edit))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_a_lazy_import_counts_as_what_it_imports(load, monkeypatch):
+    lazy = "lazy from helper import top\n" + MINE.replace("    from helper import top\n", "")
+    monkeypatch.setitem(globals(), "MINE", lazy)
+    assert identity(load("lazy from", "from")) == identity(load()) != identity(load("amax", "amin"))
+
+
 def test_another_process_finds_the_same_identity(load, tmp_path):
     here = identity(load())
     script = "import mine; from reliamatch.identity.own import describe as d; print(d(mine.mine), d(mine.Mine))"

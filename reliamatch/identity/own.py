@@ -61,6 +61,9 @@ def _is_installed(package: str) -> bool:
 
 def _parts(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
     """This follows the objects that are loaded and not the files, which may have been edited since."""
+    if type(thing).__name__ == "lazy_import":  # what Python 3.15's `lazy import` binds, until the name is first used
+        with suppress(ImportError):
+            thing = thing.resolve()
     if isinstance(thing, str | bytes | int | float | None):
         yield repr(thing)
     elif id(thing) not in seen:
