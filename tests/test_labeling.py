@@ -1,5 +1,6 @@
 """The label file, the choice of images and the session. `test_labeling_view.py` has the server and the browser."""
 
+import inspect
 import os
 import shlex
 import shutil
@@ -432,3 +433,7 @@ def test_the_benchmark_gives_a_set_the_setting_that_won_elsewhere():
     rows = [("a", "x", 0), ("a", "y", 9), ("b", "x", 2), ("b", "y", 1)]
     kept = benchmark.left_out(pd.DataFrame(rows, columns=["set", "setting", "error"]).assign(rule="view"))
     assert kept["error"].tolist() == [9, 2]
+
+
+def test_a_notebook_can_show_the_signature_of_label():
+    assert "labels" in inspect.signature(photos.label).parameters

@@ -4,6 +4,8 @@
 draws the view, and talks to the session through `widget` or `server`.
 """
 
+from __future__ import annotations  # or `inspect.signature(label)` looks for LabelingView, and fails
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
