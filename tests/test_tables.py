@@ -50,6 +50,13 @@ def test_a_row_has_its_seeds_its_control_on_those_seeds_or_says_not_run():
     assert "departs from the paper's recipe in network" in table_of([("Ours", recipe(budget="cpu"))], []).caption
 
 
+def test_rows_are_compared_on_the_seeds_that_they_share_at_each_budget():
+    other, short = FULL.replace(feature_filter=False), recipe("reliamatch", "short")
+    rows = [("Ours", FULL), ("Other", other), ("Not run", FULL.replace(tau0=0.8)), ("Ours", short)]
+    runs = frames.of(rows, Results(seeds(FULL, [1, 2, 3]) + seeds(other, [4, 5]) + seeds(short, [6, 7, 8])))
+    assert runs[frames.shared_seeds(runs)].test_error.fillna(0).tolist() == [1, 2, 4, 5, 0, 6, 7, 8]
+
+
 def test_stale_tuning_and_edited_records_fill_no_cell():
     stopped_short = record(FULL, 1.0)
     stopped_short.rounds[-1].stages = STAGES

@@ -136,6 +136,12 @@ def against(runs: pd.DataFrame, row: str, error: str = "test_error") -> pd.Serie
     return runs[error] - runs[error].where(runs.row == row).groupby(same).transform("first")
 
 
+def shared_seeds(runs: pd.DataFrame) -> pd.Series:
+    """True where a line's seed is among those that the most rows of its budget have run, so that means compare."""
+    rows = runs.row.where(runs.test_error.notna()).groupby([runs.budget, runs.seed]).transform("nunique")
+    return rows == rows.groupby(runs.budget).transform("max")
+
+
 def stages(runs: pd.DataFrame) -> pd.DataFrame:
     """A line for each filter in each round: how many pool images are left after it, and how many of them are right."""
 
