@@ -9,7 +9,7 @@ import torchvision
 from filelock import FileLock
 from made_up import record
 
-from reliamatch import ReliaMatchError, read_records, recipe
+from reliamatch import ReliaMatchError, Runtime, read_records, recipe
 from reliamatch.engine.trainer import Trainer
 from reliamatch.experiments import cells, worker
 from reliamatch.experiments import queue as queue_module
@@ -163,8 +163,10 @@ def test_costs_come_from_runs_that_had_this_hardware_to_themselves(cpu, monkeypa
     run = recipe("reliamatch", "cpu", images=1000)
     others = [record(run, 9, "a GPU", seconds=1), record(run, 9, seconds=999, shared_device=True)]
     own = record(run, 9, seconds=70, seconds_by_activity={"compiling": 10})
-    assert Costs([*others, own], cpu).seconds(run.replace(images=2000)) == pytest.approx(120)
-    assert Costs(others, cpu, probe=False).seconds(run) is None
+    full, half = (Runtime(cpu.device, half_precision) for half_precision in (False, True))
+    assert Costs([*others, own], full).seconds(run.replace(images=2000)) == pytest.approx(120)
+    assert Costs(others, full, probe=False).seconds(run) is None
+    assert Costs([own], half, probe=False).seconds(run) is None
 
 
 def test_merging_keeps_what_is_there_and_leaves_stale_records_behind(tmp_path):

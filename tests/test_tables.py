@@ -43,7 +43,7 @@ def test_a_row_has_its_seeds_its_control_on_those_seeds_or_says_not_run():
     assert table.cells.to_numpy().tolist() == [["Ours", "7.00 ± 1.00", "12.00 ± 2.00"], ["Plus", "not run", "not run"]]
     assert (
         table.caption
-        == "CIFAR-10, 4,000 labels. Budget paper: WRN-28-2, 110 M images a run, 3 seeds on a CPU (abacus)."
+        == "CIFAR-10, 4,000 labels. Budget paper: WRN-28-2, 110 M images a run, 3 seeds on a CPU (abacus, float32)."
     )
     fewer = table_of(rows, seeds(FULL, [6, 7, 8]) + seeds(control(FULL), [10]))
     assert fewer.cells.control_error[0] == "10.00 (1 of 3 seeds)"

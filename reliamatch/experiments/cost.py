@@ -24,14 +24,14 @@ PROBE_OVERHEAD = 1.15  # validation and selection, which a probe leaves out
 class Costs:
     def __init__(self, records: Iterable[Record], runtime: Runtime, probe: bool = True) -> None:
         self.runtime, self.probe = runtime, probe
-        here = runtime.name, provenance.processor(), torch.get_num_threads()
-        compared = 1 if runtime.device.type == "cuda" else 3
+        here: dict[str, object] = {"device": runtime.name}
+        if runtime.device.type != "cuda":
+            here |= {"processor": provenance.processor(), "threads": torch.get_num_threads()}
+            here |= {"half_precision": runtime.half_precision}
         self.timed = [
             record
             for record in records
-            if not record.shared_device
-            and (record.environment.device, record.environment.processor, record.environment.threads)[:compared]
-            == here[:compared]
+            if not record.shared_device and record.environment.model_dump(include=set(here)) == here
         ]
         self.probed: dict[tuple[str, int], float | None] = {}
 

@@ -57,7 +57,9 @@ class Environment(BaseModel):
 
     @property
     def hardware(self) -> str:
-        return f"a CPU ({self.processor})" if self.device == "cpu" else self.device
+        """Virtual machines give one name to CPUs with and without bfloat16, which differ in speed and rounding."""
+        precision = "bfloat16" if self.half_precision else "float32"
+        return f"a CPU ({self.processor}, {precision})" if self.device == "cpu" else self.device
 
 
 class Record(BaseModel):
