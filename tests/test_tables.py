@@ -57,6 +57,18 @@ def test_rows_are_compared_on_the_seeds_that_they_share_at_each_budget():
     assert runs[frames.shared_seeds(runs)].test_error.fillna(0).tolist() == [1, 2, 4, 5, 0, 6, 7, 8]
 
 
+def test_a_row_that_one_budget_lacks_is_named_or_counted(monkeypatch):
+    def rows(asked):
+        return [(f"Row {n}", asked.recipe("reliamatch", "cifar10", tau0=n / 10)) for n in range(1, 6)]
+
+    short, cpu = ([record(run, 9.0) for _, run in rows(Parameters(budget=name))] for name in ("short", "cpu"))
+    for have, said in (5, []), (3, ['"Row 4" and "Row 5".']), (1, ["the other 4 rows."]), (0, []):
+        monkeypatch.setattr("reliamatch.experiments.results.shipped", lambda have=have: Results(short[:have] + cpu))
+        runs = frames.shipped(rows)
+        assert len(runs) == runs.test_error.count() == 5 + have
+        assert runs.attrs["remarks"][:-1] == [f"Not run at short: {text}" for text in said]
+
+
 def test_stale_tuning_and_edited_records_fill_no_cell():
     stopped_short = record(FULL, 1.0)
     stopped_short.rounds[-1].stages = STAGES

@@ -14,7 +14,7 @@ from reliamatch.experiments.parameters import Parameters
 from reliamatch.experiments.queue import Queue
 from reliamatch.experiments.records import Record
 from reliamatch.experiments.results import Results, changes_from_recipe, key, spell
-from reliamatch.experiments.table import NETWORKS, ROW, as_csv
+from reliamatch.experiments.table import NETWORKS, ROW, as_csv, listed
 from reliamatch.experiments.targets import Rows, control_of
 
 EVIDENCE = ("paper", "short", "cpu")  # the budgets that train on the paper's data sets
@@ -78,21 +78,31 @@ def shipped(
 ) -> pd.DataFrame:
     """The runs that come with the checkout, at each budget and data set where `at_least` so many rows have one.
 
-    A row that has none anywhere is listed once, as not run. `cpu_settings` are the SETTINGS of that budget's runs.
+    A row that has none anywhere is listed once, as not run. The remarks say what else a budget lacks.
+    `cpu_settings` are the SETTINGS of that budget's runs.
     """
     asked = [Parameters(budget=name, settings=cpu_settings if name == "cpu" else "", **parameters) for name in budgets]
-    listed = [row for each in asked for row in rows(each)]
-    runs = of(listed, stored.shipped())
+    runs = of([row for each in asked for row in rows(each)], stored.shipped())
     measured_rows = runs.where(runs.test_error.notna()).drop_duplicates(ROW).test_error.notna()
     counts = measured_rows.reindex(runs.index, fill_value=False).groupby([runs.budget, runs.dataset]).transform("sum")
     runs = runs[counts >= at_least] if (counts >= at_least).any() else runs[runs.budget == budgets[0]]
     nowhere = runs.groupby(["data", "row"]).test_error.transform("count") == 0
     kept = runs.test_error.notna() | (nowhere & ~runs.duplicated(["data", "row"], keep="last"))
-    runs = runs[kept if runs.test_error.notna().any() else nowhere].reset_index(drop=True)
-    runs.attrs["remarks"] = ["A budget or data set that is not listed has not been run."] if budgets == EVIDENCE else []
+    kept = kept if runs.test_error.notna().any() else nowhere
+    remarks = list(_not_run(runs[~kept], several=runs.data.nunique() > 1))
+    if budgets == EVIDENCE:
+        remarks.append("A budget or data set that is not listed has not been run.")
     if cpu_settings:
-        runs.attrs["remarks"].append(f"Changed from the recipe at cpu: {cpu_settings}.")
+        remarks.append(f"Changed from the recipe at cpu: {cpu_settings}.")
+    runs = runs[kept].reset_index(drop=True)
+    runs.attrs["remarks"] = remarks
     return runs
+
+
+def _not_run(absent: pd.DataFrame, several: bool) -> Iterator[str]:
+    for (data, budget), part in absent.groupby(["data", "budget"], sort=False):
+        names = listed([f'"{name}"' for name in part.row]) if len(part) <= 3 else f"the other {len(part)} rows"
+        yield f"Not run at {budget}{f' on {data}' if several else ''}: {names}."
 
 
 def own(rows: Rows, queue: Queue) -> pd.DataFrame:
