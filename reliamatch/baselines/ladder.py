@@ -51,7 +51,8 @@ class Ladder(Method):
         return F.cross_entropy(logits[:count], batch.y) + self.options["weight"] * denoising
 
     def corrupt(self, values: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-        return values + self.options["noise"] * scale * torch.randn_like(values)
+        noise = torch.randn_like(values.movedim(1, -1)).movedim(-1, 1)  # a CPU draws fast only in memory order
+        return values + self.options["noise"] * scale * noise
 
     def noisy_pass(self, model: Classifier, x: Tensor) -> Tensor:
         """Logits, with noise on the input and on each BatchNorm's standardized values."""
