@@ -100,17 +100,18 @@ def test_a_step_records_batch_norm_statistics_once(name, digits):
                 assert not norm._forward_hooks
 
 
-def test_the_denoiser_of_ladder_alone_learns_at_a_tenth_of_the_rate(digits):
+def test_ladder_shortens_only_a_long_gradient_of_its_denoiser(digits):
     def gradients(**options):
         trainer, batch = one_step("ladder", digits.data, options=options)
         torch.manual_seed(0)
         trainer.method.loss(trainer.take_step.net, batch).backward()
         return trainer.method.denoiser.grad, trainer.model.backbone.head.fc.weight.grad
 
-    (slow, head), (full, full_head) = gradients(), gradients(denoiser_rate=1)
-    assert full.any()
-    torch.testing.assert_close(slow, full / 10)
+    (clipped, head), (full, full_head) = gradients(), gradients(clip=0)
+    assert full.norm() > 1
+    torch.testing.assert_close(clipped, full / full.norm())
     assert torch.equal(head, full_head)
+    assert torch.equal(gradients(clip=1000)[0], full)
 
 
 class Unrecordable(Exception):

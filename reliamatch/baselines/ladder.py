@@ -25,16 +25,16 @@ class Ladder(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
-        return one_round(cls, base, labeled=0.5, options={"noise": 0.3, "weight": 4, "denoiser_rate": 0.1})
+        return one_round(cls, base, labeled=0.5, options={"noise": 0.3, "weight": 4, "clip": 1})
 
     def __init__(self, settings: Settings, data: TrainingData, model: Classifier) -> None:
         super().__init__(settings, data, model)
         start = torch.zeros(5, 2, 1, len(data.classes))  # the source's a1 to a5 for the centre, a6 to a10 for the gain
         start[1] = 1
         self.denoiser = nn.Parameter(start)
-        # The cost is quartic in `above`, whose tails are long, so at SGD's full rate the denoiser can diverge.
-        rate = self.options.get("denoiser_rate", 1)  # stored settings may lack it
-        self.denoiser.register_hook(lambda gradient: rate * gradient)
+        # The cost is quartic in `above`, whose tails are long, so without a limit SGD can make it diverge.
+        if longest := self.options.get("clip"):
+            self.denoiser.register_hook(lambda gradient: gradient / (gradient.norm() / longest).clamp(min=1))
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         x, count = torch.cat([batch.x, *batch.views]), len(batch.x)
