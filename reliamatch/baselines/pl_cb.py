@@ -34,11 +34,15 @@ class PLCB(Method):
 
     def refresh(self, embed: Embed, progress: float) -> None:
         if progress >= self.options["start"]:
-            self.targets[self.data.pool_ids] = embed(self.data.pool_ids, "plain")[1]
+            if not self.options.get("each_step"):
+                self.targets[self.data.pool_ids] = embed(self.data.pool_ids, "plain")[1]
             self.started.fill_(True)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         x, y = torch.cat([batch.x, *batch.views]), torch.cat([batch.y, self.targets[batch.pool_ids]])
+        if self.options.get("each_step"):  # next epoch's labels, normalized by unmixed images as in the source
+            with torch.no_grad():
+                self.targets.index_copy_(0, batch.pool_ids, net.quiet(batch.views[0]).softmax(dim=1))
         # Until the pool has labels, the labeled images take its places too.
         rows = torch.arange(len(x), device=x.device)
         rows = torch.where(self.started, rows, rows % len(batch.x))
