@@ -236,13 +236,29 @@ def test_mixmatch():
 
 
 def test_pl_cb_warms_up_on_labels_and_then_adds_soft_labels_and_penalties():
-    example, repeated = Example("pl-cb", start=0.1), [0, 1, 2, 0, 1, 2, 0]
+    example, repeated = Example("pl-cb", start=0.1, each_step=0), [0, 1, 2, 0, 1, 2, 0]
     example.refresh(0.05)
     example.check([U], cross_entropy(blend(Y[repeated]), p(blend(X[repeated]))).mean())
     example.refresh(0.1)
     predicted, y = p(blend(np.vstack([X, U]))), blend(np.vstack([Y, softmax(U @ TEACHER)]))
     prior = (np.log(1 / 3 / predicted.mean(axis=0)) / 3).sum()
     example.check([U], (cross_entropy(y, predicted) + 0.4 * cross_entropy(predicted, predicted)).mean() + 0.8 * prior)
+
+
+def test_pl_cb_trains_on_the_label_from_the_last_visit_to_an_image():
+    example = Example("pl-cb", start=0.1, prior=0, entropy=0)
+    example.loss(V)
+    example.refresh(0.1)
+    for last, view in (V, U), (U, V):
+        y = blend(np.vstack([Y, p(last)]))
+        example.check([view], cross_entropy(y, p(blend(np.vstack([X, view])))).mean())
+
+
+def test_pl_cb_labels_the_images_that_its_warm_up_did_not_reach():
+    example = Example("pl-cb", start=0.1)
+    example.method.targets[3] = tensor(Y[0])
+    example.refresh(0.1)
+    assert example.method.targets[3:].numpy() == pytest.approx(np.vstack([Y[0], softmax(U @ TEACHER)[1:]]), abs=1e-6)
 
 
 def test_meta_semi_keeps_the_images_whose_own_gradient_agrees():

@@ -23,8 +23,8 @@ class PLCB(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
-        options = {"prior": 0.8, "entropy": 0.4, "start": 0.025 if is_long(base) else 0.15}
-        return one_round(cls, base, labeled=0.16 if is_long(base) else 0.25, mixup=1, options=options)
+        options = {"prior": 0.8, "entropy": 0.4, "start": 0.025 if is_long(base) else 0.15, "each_step": 1}
+        return one_round(cls, base, labeled=0.16 if is_long(base) else 0.5, mixup=1, options=options)
 
     def __init__(self, settings: Settings, data: TrainingData, model: Classifier) -> None:
         super().__init__(settings, data, model)
@@ -34,8 +34,11 @@ class PLCB(Method):
 
     def refresh(self, embed: Embed, progress: float) -> None:
         if progress >= self.options["start"]:
-            if not self.options.get("each_step"):
-                self.targets[self.data.pool_ids] = embed(self.data.pool_ids, "plain")[1]
+            ids = self.data.pool_ids
+            if self.options.get("each_step"):  # only images that no step has reached, as in a very large pool
+                ids = ids[~self.targets[ids].any(dim=1).cpu()]
+            if len(ids):
+                self.targets[ids] = embed(ids, "plain")[1]
             self.started.fill_(True)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
