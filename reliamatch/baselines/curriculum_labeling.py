@@ -18,12 +18,14 @@ class CurriculumLabeling(Method):
 
     @classmethod
     def configure(cls, base: Settings) -> Settings:
+        # At cpu, six fresh models are each too short to beat the first. docs/tuning.md has the trials.
+        rounds, first_share = (3, 0.5) if base.budget == "cpu" else (6, 0.2)
         return base.replace(
-            rounds=6,
+            rounds=rounds,
             restart=True,
             permanent=False,
             feature_filter=False,
             threshold="pool-share",
-            first_share=0.2,
+            first_share=first_share,
             last_share=1.0,
         )
